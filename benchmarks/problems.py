@@ -1,0 +1,176 @@
+"""Seven objectives on real data, each with an optimum from another solver."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.optimize
+
+import compjax
+from benchmarks import datasets
+
+
+class Problem(NamedTuple):
+    loss: Any
+    data: Any
+    start: np.ndarray
+    solution: np.ndarray
+
+    def gaps(self, params):
+        """The full-data loss above the optimum, in float64, for a stack of params."""
+        with jax.enable_x64():
+            loss = functools.partial(
+                jax.jit(self.loss), batch=jax.device_put(self.data)
+            )
+            flat = np.asarray(params, float).reshape(-1, *self.start.shape)
+            values = np.array([loss(p) for p in flat]) - float(loss(self.solution))
+        return values.reshape(params.shape[: -self.start.ndim])
+
+
+def _portfolio(loss, **objective):
+    from skfolio.optimization import MeanRisk
+
+    returns = datasets.sp500_returns()
+    weights = MeanRisk(**objective).fit(returns).weights_
+    logits = np.log(np.maximum(weights, 1e-30))
+    return Problem(loss, returns, np.zeros_like(logits), logits)
+
+
+def sharpe():
+    from skfolio.optimization import ObjectiveFunction
+
+    def loss(logits, batch):
+        mean, variance = compjax.moments(batch @ jax.nn.softmax(logits))
+        return -mean / jnp.sqrt(variance + 1e-8)
+
+    return _portfolio(loss, objective_function=ObjectiveFunction.MAXIMIZE_RATIO)
+
+
+def mean_variance():
+    from skfolio.optimization import ObjectiveFunction
+
+    def loss(logits, batch):
+        mean, variance = compjax.moments(batch @ jax.nn.softmax(logits))
+        return 0.2 * variance - mean
+
+    utility = ObjectiveFunction.MAXIMIZE_UTILITY
+    return _portfolio(loss, objective_function=utility, risk_aversion=0.2)
+
+
+def cox():
+    from sksurv.linear_model import CoxPHSurvivalAnalysis
+    from sksurv.util import Surv
+
+    x, days, died = datasets.flchain()
+    half_years = (days // 183).astype(int)
+    grid = np.arange(half_years.max() + 1)
+
+    def loss(w, batch):
+        x, time, event = batch
+        score = x @ w
+        at_risk = time[:, None] >= grid
+        scores = jnp.broadcast_to(score[:, None], at_risk.shape)
+        risk = compjax.logmeanexp(scores, 0, where=at_risk)
+        return compjax.mean(risk[time] - score, where=event)
+
+    fit = CoxPHSurvivalAnalysis(ties="breslow").fit(
+        x, Surv.from_arrays(died, half_years + 1)
+    )
+    return Problem(loss, (x, half_years, died), np.zeros(x.shape[1]), fit.coef_)
+
+
+def _solved_by_lbfgs(loss, data, start):
+    with jax.enable_x64():
+        batch = jax.device_put(data)
+        evaluate = jax.jit(
+            jax.value_and_grad(lambda p, batch: loss(p.reshape(start.shape), batch))
+        )
+        fit = scipy.optimize.minimize(
+            lambda p: jax.device_get(evaluate(p, batch)),
+            start.ravel(),
+            jac=True,
+            method="L-BFGS-B",
+            options={"maxiter": 2000, "ftol": 1e-14, "gtol": 1e-9},
+        )
+    return Problem(loss, data, start, fit.x.reshape(start.shape))
+
+
+@functools.cache
+def _clothes():
+    """32 principal components and a constant, labels, and which images are bright."""
+    images, labels = datasets.fashion_mnist()
+    x = np.c_[datasets.whiten(images, 32), np.ones(len(images))]
+    brightness = images.mean((1, 2))
+    return x, labels, brightness > np.median(brightness)
+
+
+def _logistic(logits, positive):
+    return jax.nn.softplus(jnp.where(positive, -logits, logits))
+
+
+def tilted_risk():
+    """Shirts against the rest, with the logistic loss tilted at temperature 1."""
+    x, labels, _ = _clothes()
+
+    def loss(w, batch):
+        x, shirt = batch
+        return compjax.logmeanexp(_logistic(x @ w, shirt))
+
+    return _solved_by_lbfgs(loss, (x, labels == 6), np.zeros(x.shape[1]))
+
+
+def dice():
+    """Shirts against the rest. Weight decay keeps the optimum finite."""
+    x, labels, _ = _clothes()
+
+    def loss(w, batch):
+        x, shirt = batch
+        p = jax.nn.sigmoid(x @ w)
+        overlap = 2 * compjax.mean(p * shirt) / compjax.mean(p + shirt)
+        return 1 - overlap + 1e-3 * w @ w
+
+    return _solved_by_lbfgs(loss, (x, labels == 6), np.zeros(x.shape[1]))
+
+
+def fairness_gap():
+    """Upper-body garments, with the same mean score for bright and dark images."""
+    x, labels, bright = _clothes()
+
+    def loss(w, batch):
+        x, top, bright = batch
+        p = jax.nn.sigmoid(x @ w)
+        gap = compjax.mean(p, where=bright) - compjax.mean(p, where=~bright)
+        return compjax.mean(_logistic(x @ w, top)) + 2 * gap**2
+
+    top = np.isin(labels, [0, 2, 4, 6])
+    return _solved_by_lbfgs(loss, (x, top, bright), np.zeros(x.shape[1]))
+
+
+def barlow_twins():
+    """Four linear features each for the upper and the lower half of an image."""
+    images, _ = datasets.fashion_mnist()
+    halves = datasets.whiten(images[:, :14], 12), datasets.whiten(images[:, 14:], 12)
+
+    def loss(w, batch):
+        a, b = (compjax.standardize(x @ v, 0) for x, v in zip(batch, w, strict=True))
+        correlation = compjax.track(a.T @ b / len(a), len(a))
+        return jnp.sum((correlation - jnp.eye(4)) ** 2)
+
+    start = np.random.default_rng(0).normal(size=(2, 12, 4)) / np.sqrt(12)
+    return _solved_by_lbfgs(loss, halves, start)
+
+
+PROBLEMS = {
+    build.__name__: build
+    for build in (
+        sharpe,
+        mean_variance,
+        cox,
+        tilted_risk,
+        dice,
+        fairness_gap,
+        barlow_twins,
+    )
+}

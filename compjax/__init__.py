@@ -1,0 +1,27 @@
+"""Optimise the full-data value of a loss with nested means, from tiny batches."""
+
+from compjax.estimator import GradientEstimator, gradient_estimator
+from compjax.inspection import summary, with_estimates
+from compjax.markers import compose, logmeanexp, mean, moments, standardize, track
+from compjax.state import CompositionalState, Estimate, find_state
+from compjax.transform import compositional_grad, mcsgd
+
+__version__ = "0.1.0.dev0"
+
+__all__ = [
+    "CompositionalState",
+    "Estimate",
+    "GradientEstimator",
+    "compose",
+    "compositional_grad",
+    "find_state",
+    "gradient_estimator",
+    "logmeanexp",
+    "mcsgd",
+    "mean",
+    "moments",
+    "standardize",
+    "summary",
+    "track",
+    "with_estimates",
+]

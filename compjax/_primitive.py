@@ -1,0 +1,87 @@
+"""The identity primitive that leaves a marker in a jaxpr."""
+
+import dataclasses
+import os
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core, source_info_util
+from jax.interpreters import ad, batching, mlir
+
+from compjax._rates import Rate
+from compjax._statistics import Mean, Parts
+
+# A marker's source line is the user's call, not a line of this package.
+source_info_util.register_exclusion(os.path.dirname(__file__) + os.sep)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tag:
+    """What a marker tells the transformation that finds it.
+
+    Attributes:
+        kind: How the statistic is averaged.
+        total: The number of values behind each entry, selected or not. None when
+            the marker cannot know it.
+        masked: Whether a last operand counts the selected values.
+        name: The user's name for the marker.
+        rate: The marker's own rate, if it has one.
+        axis_names: The named axes that the statistic is already pooled over.
+        lanes: The number of leading axes that `jax.vmap` added.
+        differentiated: Whether a derivative was taken through the marker.
+    """
+
+    kind: Mean
+    total: int | None
+    masked: bool
+    name: str | None
+    rate: Rate | None
+    axis_names: tuple[Hashable, ...]
+    lanes: int = 0
+    differentiated: bool = False
+
+
+marker_p = core.Primitive("compjax_marker")
+marker_p.multiple_results = True
+
+
+def mark(statistic: Parts, weight: jax.Array | None, tag: Tag) -> Parts:
+    """Returns ``statistic``, unless a compjax transformation replaces it."""
+    counts = () if weight is None else (jax.lax.stop_gradient(weight),)
+    return tuple(marker_p.bind(*statistic, *counts, tag=tag))
+
+
+def _identity(*operands: Any, tag: Tag) -> list[Any]:
+    return list(operands[:-1] if tag.masked else operands)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, tag: Tag) -> Any:
+    # The tangent is a mean too, but an unmarked one. The flag lets the interpreter
+    # refuse a loss that would go on to use it.
+    tag = dataclasses.replace(tag, differentiated=True)
+    return marker_p.bind(*primals, tag=tag), _identity(*tangents, tag=tag)
+
+
+def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[Any], *, tag: Tag) -> Any:
+    if all(dim is None for dim in dims):
+        outputs = marker_p.bind(*operands, tag=tag)
+        return outputs, [None] * len(outputs)
+    operands = [
+        batching.bdim_at_front(x, dim, axis.size, mesh_axis=axis.explicit_mesh_axis)
+        for x, dim in zip(operands, dims, strict=True)
+    ]
+    tag = dataclasses.replace(tag, lanes=tag.lanes + 1)
+    outputs = marker_p.bind(*operands, tag=tag)
+    return outputs, [0] * len(outputs)
+
+
+def _lower(context: Any, *operands: Any, tag: Tag) -> list[Any]:
+    return _identity(*operands, tag=tag)
+
+
+marker_p.def_impl(_identity)
+marker_p.def_abstract_eval(_identity)
+ad.primitive_jvps[marker_p] = _jvp
+batching.fancy_primitive_batchers[marker_p] = _batch
+mlir.register_lowering(marker_p, _lower)

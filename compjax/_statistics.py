@@ -1,0 +1,143 @@
+"""The three kinds of statistic, and how averages of each kind combine."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+Parts = tuple[jax.Array, ...]
+"""A statistic as arrays of one shape: ``(mean,)`` or ``(mean, variance)``."""
+
+Average = Callable[[jax.Array], jax.Array]
+
+
+def lerp(old: jax.Array, new: jax.Array, gain: jax.Array) -> jax.Array:
+    """Returns ``old + gain * (new - old)``, and exactly ``new`` at gain 1."""
+    return jnp.where(gain >= 1, new, old + gain * (new - old))
+
+
+def divide(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Returns ``a / b`` for ``b >= 0``, where ``a`` is 0 wherever ``b`` is."""
+    return a / jnp.where(b > 0, b, 1)
+
+
+def log_average_exp(x: jax.Array, top: jax.Array, average: Average) -> jax.Array:
+    """Returns ``log(average(exp(x)))`` given the largest ``x``, which may be -inf."""
+    top = jnp.where(jnp.isfinite(top), top, 0)
+    total = average(jnp.exp(x - top))
+    empty = total == 0
+    return jnp.where(empty, -jnp.inf, top + jnp.log(jnp.where(empty, 1, total)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Mean:
+    """A plain average, and the interface that the other kinds refine."""
+
+    def __str__(self) -> str:
+        return type(self).__name__.lower()
+
+    def blend(self, old: Parts, seen: Parts, gain: jax.Array) -> Parts:
+        """The statistic of a mixture in which ``seen`` has the share ``gain``."""
+        return (lerp(old[0], seen[0], gain),)
+
+    def pool(self, seen: Parts, average: Average, largest: Average) -> Parts:
+        """The statistic of several shards, given reductions across them."""
+        return (average(seen[0]),)
+
+    def linearize(self, seen: Parts, estimate: Parts) -> Parts:
+        """A batch's additive contribution to the statistic near ``estimate``.
+
+        Its expected derivative is the derivative of the full-data statistic.
+        """
+        return seen
+
+    def units(self, estimate: Parts) -> tuple[jax.Array | float, ...]:
+        """The scale in which adjoints and innovations are kept."""
+        return (1.0,)
+
+    def innovation(self, old: Parts, seen: Parts, new: Parts) -> Parts:
+        """How far a batch lay from the estimate, in `units`. Zero on average."""
+        return (seen[0] - old[0],)
+
+
+@dataclasses.dataclass(frozen=True)
+class LogMeanExp(Mean):
+    """The logarithm of an average of exponentials, never leaving the log domain."""
+
+    def blend(self, old: Parts, seen: Parts, gain: jax.Array) -> Parts:
+        # Without the shift, a small gain is lost in the rounding of a large estimate.
+        top = jnp.maximum(old[0], seen[0])
+        mixed = top + jnp.logaddexp(
+            jnp.log1p(-gain) + (old[0] - top), jnp.log(gain) + (seen[0] - top)
+        )
+        return (jnp.where(gain >= 1, seen[0], jnp.where(gain == 0, old[0], mixed)),)
+
+    def pool(self, seen: Parts, average: Average, largest: Average) -> Parts:
+        return (log_average_exp(seen[0], largest(seen[0]), average),)
+
+    def linearize(self, seen: Parts, estimate: Parts) -> Parts:
+        return (jnp.exp(seen[0] - estimate[0]),)
+
+    def innovation(self, old: Parts, seen: Parts, new: Parts) -> Parts:
+        return (jnp.exp(seen[0] - new[0]) - self.change_of_units(old, new),)
+
+    def change_of_units(self, old: Parts, new: Parts) -> jax.Array:
+        """``exp(old) / exp(new)``, kept finite when an estimate collapses."""
+        return jnp.exp(jnp.minimum(old[0] - new[0], 40))
+
+
+@dataclasses.dataclass(frozen=True)
+class Moments(Mean):
+    """A mean with its centred variance, combined by the law of total variance."""
+
+    epsilon: float
+
+    def blend(self, old: Parts, seen: Parts, gain: jax.Array) -> Parts:
+        shift = seen[0] - old[0]
+        between = (gain * shift) * ((1 - gain) * shift)
+        return lerp(old[0], seen[0], gain), lerp(old[1], seen[1], gain) + between
+
+    def pool(self, seen: Parts, average: Average, largest: Average) -> Parts:
+        mean = average(seen[0])
+        return mean, average(self.linearize(seen, (mean,))[1])
+
+    def linearize(self, seen: Parts, estimate: Parts) -> Parts:
+        return seen[0], seen[1] + jnp.square(seen[0] - estimate[0])
+
+    def units(self, estimate: Parts) -> tuple[jax.Array | float, ...]:
+        variance = estimate[1] + self.epsilon
+        variance = jnp.where(variance == 0, 1, variance)
+        return jnp.sqrt(variance), variance
+
+    def innovation(self, old: Parts, seen: Parts, new: Parts) -> Parts:
+        deviation, variance = self.units(new)
+        shift = seen[0] - old[0]
+        spread = seen[1] + shift * (seen[0] - new[0])
+        return shift / deviation, (spread - old[1]) / variance
+
+
+def pool(
+    kind: Mean, seen: Parts, weight: jax.Array | None, axis_name: object
+) -> tuple[Parts, jax.Array | None]:
+    """Combines the statistics along a named axis, each weighted by its count.
+
+    ``weight`` is None when every shard counted all of its entries.
+    """
+
+    def largest(x: jax.Array) -> jax.Array:
+        return lax.pmax(lax.stop_gradient(x), axis_name)
+
+    if weight is None:
+        return kind.pool(seen, lambda x: lax.pmean(x, axis_name), largest), None
+
+    total = lax.psum(weight, axis_name)
+
+    def average(x: jax.Array) -> jax.Array:
+        return divide(lax.psum(weight * x, axis_name), total)
+
+    if isinstance(kind, LogMeanExp):  # An empty shard's 0 must not set the shift.
+        seen = (jnp.where(weight > 0, seen[0], -jnp.inf),)
+    pooled = kind.pool(seen, average, largest)
+    return tuple(jnp.where(total > 0, part, 0) for part in pooled), total

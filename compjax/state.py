@@ -1,0 +1,138 @@
+"""The state of a compjax transformation, and how to find it in an optax state."""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+
+from compjax._statistics import Mean, Parts
+from compjax._trackers import Tracker
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """What a marker and its estimate must agree on, besides name and shape.
+
+    Attributes:
+        kind: The kind of statistic.
+        masked: Whether each entry has its own count.
+        lanes: The number of leading axes that come from `scan` and `vmap`.
+        own_rate: Whether the marker was given a rate.
+    """
+
+    kind: Mean
+    masked: bool
+    lanes: int
+    own_rate: bool
+
+    def __str__(self) -> str:
+        extras = ["a mask"] * self.masked + ["its own rate"] * self.own_rate
+        extras += [f"{self.lanes} mapped or scanned axes"] * bool(self.lanes)
+        extras += [f"{k}={v}" for k, v in dataclasses.asdict(self.kind).items()]
+        return f"{self.kind} with {', '.join(extras)}" if extras else str(self.kind)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """The running estimate of one marker's full-data statistic.
+
+    Attributes:
+        value: An array, or ``(mean, variance)`` for `moments` and `standardize`.
+            It has a leading axis for each `scan` or `vmap` around the marker.
+        name: The marker's name, or None. Static.
+        source: The file and line of the marker. Static.
+        form: What sort of marker it is. Static.
+    """
+
+    value: Any
+    name: str | None = dataclasses.field(metadata={"static": True})
+    source: str = dataclasses.field(metadata={"static": True})
+    form: Form = dataclasses.field(metadata={"static": True})
+
+    @property
+    def parts(self) -> Parts:
+        """The arrays of `value`."""
+        return tuple(jax.tree.leaves(self.value))
+
+    def with_parts(self, parts: Parts) -> "Estimate":
+        """A copy whose `value` holds other arrays."""
+        return dataclasses.replace(self, value=parts if parts[1:] else parts[0])
+
+
+class CompositionalState(NamedTuple):
+    """The state of `compositional_grad` and of `gradient_estimator`.
+
+    Attributes:
+        estimates: One `Estimate` for each marker, in the order of tracing.
+        trackers: Adjoints, counts and rates, stacked over markers of one form.
+        steps: The number of steps whose statistics were all finite.
+        skipped: The number of steps in which some statistic was not.
+        withheld: The number of non-finite gradients replaced by zeros at the start.
+        started: Whether there has been a finite gradient.
+        loss: The last loss. Only the transformation fills it in.
+        aux: The last auxiliary output. Only the transformation fills it in.
+    """
+
+    estimates: tuple[Estimate, ...]
+    trackers: tuple[Tracker, ...]
+    steps: jax.Array
+    skipped: jax.Array
+    withheld: jax.Array
+    started: jax.Array
+    loss: Any = None
+    aux: Any = None
+
+
+def _is_state(node: Any) -> bool:
+    return isinstance(node, CompositionalState)
+
+
+def find_state(opt_state: Any) -> CompositionalState:
+    """Returns the `CompositionalState` inside an optax state, or any other pytree.
+
+    Raises:
+        ValueError: If there is not exactly one.
+    """
+    found = list(filter(_is_state, jax.tree.leaves(opt_state, is_leaf=_is_state)))
+    if not found:
+        raise ValueError(
+            f"There is no CompositionalState in this {type(opt_state).__name__}. Pass "
+            "the result of `init`, from a compjax transformation or estimator. When "
+            "restoring a checkpoint, give that result as the target."
+        )
+    if len(found) > 1:
+        raise ValueError(
+            f"There are {len(found)} CompositionalStates in this state. Pass the part "
+            "of it that holds the one you mean."
+        )
+    return found[0]
+
+
+def replace_state(opt_state: T, state: CompositionalState) -> T:
+    """Returns ``opt_state`` with ``state`` in place of its `CompositionalState`."""
+    return jax.tree.map(
+        lambda node: state if _is_state(node) else node, opt_state, is_leaf=_is_state
+    )
+
+
+def register_with_flax() -> None:
+    """Lets `flax.serialization` save estimates, if the program has imported it."""
+    if serialization := sys.modules.get("flax.serialization"):
+        _register(serialization.register_serialization_state)
+
+
+@functools.cache
+def _register(register: Callable[..., None]) -> None:
+    register(
+        Estimate,
+        lambda estimate: {str(i): part for i, part in enumerate(estimate.parts)},
+        lambda estimate, saved: estimate.with_parts(
+            tuple(saved[str(i)] for i in range(len(estimate.parts)))
+        ),
+    )
