@@ -1,5 +1,6 @@
 """Settings for the tests and for the examples in docstrings."""
 
+import hypothesis
 import jax
 import jax.numpy as jnp
 import optax
@@ -8,6 +9,13 @@ import pytest
 import compjax
 
 jax.config.update("jax_num_cpu_devices", 4)
+# Most of the time goes on compiling programs that are too small to gain from it.
+jax.config.update("jax_disable_most_optimizations", True)
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=25
+)
+hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)

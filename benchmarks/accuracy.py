@@ -15,7 +15,7 @@ from tqdm import tqdm
 import compjax
 from benchmarks.problems import PROBLEMS
 
-STEPS = {1: 120_000, 8: 60_000, 64: 10_000, 512: 4_000}
+STEPS = {1: 120_000, 8: 60_000, 64: 10_000, 512: 2_000}
 LEARNING_RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
 FIXED_RATES = (1.0, 0.3, 0.1, 0.03, 0.01, 0.003, 0.001)
 SEEDS = 5

@@ -12,6 +12,11 @@ import compjax
 from benchmarks import datasets
 
 
+def _on_device(data):
+    # Without the copy, JAX may reuse a float32 buffer of the same NumPy array.
+    return jax.tree.map(lambda x: jnp.asarray(x.copy()), data)
+
+
 class Problem(NamedTuple):
     loss: Any
     data: Any
@@ -21,9 +26,7 @@ class Problem(NamedTuple):
     def gaps(self, params):
         """The full-data loss above the optimum, in float64, for a stack of params."""
         with jax.enable_x64():
-            loss = functools.partial(
-                jax.jit(self.loss), batch=jax.device_put(self.data)
-            )
+            loss = functools.partial(jax.jit(self.loss), batch=_on_device(self.data))
             flat = np.asarray(params, float).reshape(-1, *self.start.shape)
             values = np.array([loss(p) for p in flat]) - float(loss(self.solution))
         return values.reshape(params.shape[: -self.start.ndim])
@@ -64,8 +67,8 @@ def cox():
     from sksurv.util import Surv
 
     x, days, died = datasets.flchain()
-    half_years = (days // 183).astype(int)
-    grid = np.arange(half_years.max() + 1)
+    years = (days // 365).astype(int)
+    grid = np.arange(years.max() + 1)
 
     def loss(w, batch):
         x, time, event = batch
@@ -73,17 +76,18 @@ def cox():
         at_risk = time[:, None] >= grid
         scores = jnp.broadcast_to(score[:, None], at_risk.shape)
         risk = compjax.logmeanexp(scores, 0, where=at_risk)
-        return compjax.mean(risk[time] - score, where=event)
+        own_risk = (time[:, None] == grid) @ risk
+        return compjax.mean(own_risk - score, where=event)
 
     fit = CoxPHSurvivalAnalysis(ties="breslow").fit(
-        x, Surv.from_arrays(died, half_years + 1)
+        x, Surv.from_arrays(died, years + 1)
     )
-    return Problem(loss, (x, half_years, died), np.zeros(x.shape[1]), fit.coef_)
+    return Problem(loss, (x, years, died), np.zeros(x.shape[1]), fit.coef_)
 
 
 def _solved_by_lbfgs(loss, data, start):
     with jax.enable_x64():
-        batch = jax.device_put(data)
+        batch = _on_device(data)
         evaluate = jax.jit(
             jax.value_and_grad(lambda p, batch: loss(p.reshape(start.shape), batch))
         )

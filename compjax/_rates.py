@@ -14,7 +14,6 @@ Rate: TypeAlias = Literal["auto"] | float | jax.Array | optax.Schedule
 ENOUGH_VALUES = 64
 """The number of values whose statistic is good enough to train with at first."""
 
-_SLOWEST = 1e-4
 _OUTLIER = 100.0
 
 
@@ -88,7 +87,11 @@ def change_units(tuner: Tuner, factor: jax.Array) -> Tuner:
 
 
 def tune(
-    tuner: Tuner, innovations: Parts, observed: jax.Array, earlier: jax.Array
+    tuner: Tuner,
+    innovations: Parts,
+    observed: jax.Array,
+    earlier: jax.Array,
+    total: jax.Array,
 ) -> Tuner:
     """Raises a rate whose innovations keep their sign, and lowers it otherwise.
 
@@ -97,6 +100,7 @@ def tune(
         innovations: How far this batch lay from each estimate.
         observed: Which entries this batch had values for. The rest stand still.
         earlier: The number of earlier batches that had values for each entry.
+        total: The number of values behind each entry, selected or not.
     """
     live = observed & (earlier > 0)
     rate = jnp.maximum(tuner.current_rate, 1 / (earlier + 1))
@@ -113,9 +117,11 @@ def tune(
         drifts.append(jnp.where(live, drift + rate * (delta - drift), drift))
         spreads.append(jnp.where(live, rms, old))
 
-    def total(parts: list[jax.Array]) -> jax.Array:
+    def row_sum(parts: list[jax.Array]) -> jax.Array:
         return sum(parts[1:], parts[0]).sum(-1, keepdims=True)
 
-    change = jnp.clip(divide(total(agreement), total(voters)), -0.5, 0.5)
-    rate = jnp.clip(tuner.current_rate * jnp.exp(change), _SLOWEST, 1)
+    change = jnp.clip(divide(row_sum(agreement), row_sum(voters)), -0.5, 0.5)
+    # Past 10,000 values and 1,000 steps, the lag of a longer memory outweighs its gain.
+    slowest = jnp.minimum(1e-4 * total, 1e-3)
+    rate = jnp.clip(tuner.current_rate * jnp.exp(change), slowest, 1)
     return Tuner(rate, tuple(drifts), tuple(spreads))

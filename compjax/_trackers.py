@@ -113,13 +113,16 @@ def prepare(
 ) -> Prior:
     """Fixes a step's rates. None means self-tuning, and the same as ``rate``."""
     dtype = value[0].dtype
-    if rate is None:
-        rate = tracker.tuner.current_rate * _presence(tracker)
-    if adjoint_rate is None:
-        adjoint_rate = rate
     # No rate is below 1/k, so an average is never biased towards its initial 0.
     floor = 1 / (tracker.age.astype(dtype) + 1)
-    adjoint_floor = 1 / (tracker.adjoint_age.astype(dtype) + 1)
+    adjoint_age = tracker.adjoint_age.astype(dtype)
+    adjoint_floor = 1 / (adjoint_age + 1)
+    if rate is None:
+        rate = tracker.tuner.current_rate * _presence(tracker)
+        # The first cotangents come from poor estimates. This fades them as 1/k^2.
+        adjoint_floor = 2 / (adjoint_age + 2)
+    if adjoint_rate is None:
+        adjoint_rate = rate
     return Prior(
         value=value,
         rate=jnp.maximum(rate, floor),
@@ -206,6 +209,7 @@ def update(
     cotangent: Parts,
     rate: jax.Array | None,
     sound: jax.Array,
+    warming: jax.Array,
     *,
     kind: Mean,
 ) -> tuple[Parts, Tracker, jax.Array, jax.Array]:
@@ -218,6 +222,8 @@ def update(
         cotangent: The gradient of the probe.
         rate: The fixed rate, or None to tune it.
         sound: Whether the gradient was finite. If not, the adjoints stay.
+        warming: Whether this is a warm-up step. Its cotangents count as 0: in a deep
+            network they can be 1e10 times too large, and would take long to fade.
         kind: The kind of statistic.
 
     Returns:
@@ -235,10 +241,10 @@ def update(
         rate = jnp.broadcast_to(rate, seen.total.shape)
         tuner = tracker.tuner._replace(current_rate=rate)
 
-    usable = sound & _finite(cotangent)
+    usable = warming | (sound & _finite(cotangent))
     adjoint_rate = jnp.where(new.restart, 1, prior.adjoint_rate)
     adjoint = tuple(
-        jnp.where(usable, lerp(old, fresh, adjoint_rate), old)
+        jnp.where(usable, lerp(old, jnp.where(warming, 0, fresh), adjoint_rate), old)
         for old, fresh in zip(tracker.adjoint, cotangent, strict=True)
     )
     updated = Tracker(
@@ -275,6 +281,7 @@ def _tune(
         tuple(weight * part for part in innovations),
         seen.weight > 0,
         tracker.sightings.astype(weight.dtype),
+        seen.total,
     )
 
 

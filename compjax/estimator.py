@@ -125,14 +125,14 @@ def gradient_estimator(
         _groups.check_match(program.markers, old.estimates)
         roles = _dependence.roles(program, params, batch)
         rates = [rate_of(marker) for marker in program.markers]
-        value, grads, new = _step(
-            program, roles, rates, adjoint_rate, params, batch, old
-        )
-
         warmup = warmup_steps
         if warmup is None:
             warmup = _default_warmup(program.markers, roles, rates)
-        silent = (old.steps < warmup) | (new.withheld > old.withheld)
+        warming = old.steps < warmup
+        value, grads, new = _step(
+            program, roles, rates, adjoint_rate, warming, params, batch, old
+        )
+        silent = warming | (new.withheld > old.withheld)
         grads = jax.tree.map(lambda g: jnp.where(silent, 0, g), grads)
         return value, grads, replace_state(state, new)
 
@@ -186,6 +186,7 @@ def _step(
     roles: Sequence[_dependence.Role],
     rates: Sequence[Rate],
     adjoint_rate: Rate | None,
+    warming: jax.Array,
     params: Any,
     batch: Any,
     state: CompositionalState,
@@ -230,6 +231,7 @@ def _step(
             group.stack(cotangents),
             rate,
             sound,
+            warming,
             kind=group.form.kind,
         )
         trackers.append(tracker)
@@ -240,13 +242,14 @@ def _step(
 
     patience = jnp.where(state.started, 0, _PATIENCE)
     patience = jnp.where(singular, _PATIENCE_AT_ZERO, patience)
+    withhold = ~sound & ~warming & (state.withheld < patience)
     state = state._replace(
         estimates=tuple(estimates),
         trackers=tuple(trackers),
-        steps=_trackers.count(state.steps, ~skipped),
+        steps=optax.safe_increment(state.steps),
         skipped=_trackers.count(state.skipped, skipped),
-        withheld=_trackers.count(state.withheld, ~sound & (state.withheld < patience)),
-        started=state.started | sound,
+        withheld=_trackers.count(state.withheld, withhold),
+        started=state.started | (sound & ~warming),
     )
     return output, grads, state
 

@@ -87,7 +87,7 @@ def summary(state: Any) -> str:
         >>> print(compjax.summary(state))
         marker  kind  shape  estimate  rate
         output  mean  ()     3         0.5
-        steps: 1 taken, 0 skipped (statistic not finite), 0 with a withheld gradient
+        steps: 1 in all, 0 skipped (statistic not finite), 0 with a withheld gradient
     """
     state = find_state(state)
     steps, skipped, withheld = jax.tree.leaves(
@@ -109,7 +109,7 @@ def summary(state: Any) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     lines.append(
-        f"steps: {steps} taken, {skipped} skipped (statistic not finite), "
+        f"steps: {steps} in all, {skipped} skipped (statistic not finite), "
         f"{withheld} with a withheld gradient"
     )
     return _Table("\n".join(lines))

@@ -71,8 +71,8 @@ class CompositionalState(NamedTuple):
     Attributes:
         estimates: One `Estimate` for each marker, in the order of tracing.
         trackers: Adjoints, counts and rates, stacked over markers of one form.
-        steps: The number of steps whose statistics were all finite.
-        skipped: The number of steps in which some statistic was not.
+        steps: The number of steps so far.
+        skipped: The number of steps in which some statistic was not finite.
         withheld: The number of non-finite gradients replaced by zeros at the start.
         started: Whether there has been a finite gradient.
         loss: The last loss. Only the transformation fills it in.

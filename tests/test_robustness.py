@@ -1,0 +1,224 @@
+"""Inputs on which bare moving averages fail, with the default options."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import compjax
+from tests.helpers import (
+    X,
+    assert_close,
+    normal,
+    repeat,
+    replay,
+    split,
+    squared_gap,
+    train,
+    values,
+)
+
+
+def rate_of(state):
+    return float(state.trackers[0].tuner.current_rate[0, 0])
+
+
+def plain_mean(w, x):
+    return compjax.mean(w * x)
+
+
+def test_noise_lowers_the_rate_and_drift_raises_it():
+    noise = normal(0, 5000, 1)
+    _, _, still = replay(plain_mean, 1.0, noise)
+    _, _, moving = replay(
+        plain_mean, 1.0, noise + jnp.arange(5000)[:, None] / 10, still
+    )
+    assert rate_of(still) < 0.005
+    assert rate_of(moving) > 0.1
+    assert abs(values(moving)[0] - 500) < 2
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_a_deep_networks_first_gradients_do_not_explode(size):
+    def loss(weights, batch):
+        def layer(h, w):
+            return jax.nn.relu(compjax.standardize(h @ w, 0)), None
+
+        output, _ = jax.lax.scan(layer, batch, weights)
+        return jnp.mean((output - batch) ** 2)
+
+    def norms(**options):
+        weights, batches = normal(0, 12, 32, 32) / 4, normal(1, 1000, size, 32)
+        _, grads, _ = replay(loss, weights, batches, **options)
+        return np.linalg.norm(grads.reshape(1000, -1), axis=1)
+
+    default = norms()
+    assert default[:200].max() < 3 * default[200:].max()
+    assert default[200:].max() < 3 * norms(warmup_steps=200)[500:].max()
+    assert norms(warmup_steps=0).max() > 10 * default.max()
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "silent"),
+    [
+        (1, {}, 63),
+        (24, {}, 2),
+        (64, {}, 0),
+        (1, {"warmup_steps": 5}, 5),
+        (2, {"rate": 0.1}, 0),
+    ],
+)
+def test_the_warm_up_lasts_for_64_values(size, options, silent):
+    def loss(w, x):
+        return sum(compjax.moments(w * x))
+
+    _, grads, _ = replay(loss, 1.0, normal(0, 70, size), **options)
+    assert np.flatnonzero(grads)[0] == silent
+
+
+def skewness(w, x):
+    centred = x + w * x**2 - compjax.mean(x + w * x**2)
+    return compjax.mean((centred / jnp.sqrt(compjax.mean(centred**2))) ** 3)
+
+
+SINGULAR_AT_ZERO = {
+    "sqrt": lambda w, x: jnp.sqrt(compjax.mean((w * x - compjax.mean(w * x)) ** 2)),
+    "log": lambda w, x: jnp.log(compjax.mean(w * x * (x > 2))),
+    "ratio": lambda w, x: jnp.mean(w * x / compjax.mean(w * w * x * (x > 5))),
+    "ratio in a statistic": skewness,
+}
+
+
+@pytest.mark.parametrize("name", SINGULAR_AT_ZERO)
+def test_estimates_that_start_at_zero_recover(name):
+    loss = SINGULAR_AT_ZERO[name]
+    _, grads, _ = replay(loss, 0.5, repeat(split(X, 1), 10_000))
+    assert np.isfinite(grads).all()
+    assert_close(grads[-4:].mean(), jax.grad(loss)(0.5, X), rtol=0.05)
+
+
+def test_a_huge_adjoint_at_zero_is_forgotten():
+    def loss(w, x):
+        return jnp.mean(x / (compjax.mean(w * x * (x > 5)) + 1e-8))
+
+    _, grads, _ = replay(loss, 1.0, repeat(split(X, 1), 500))
+    assert_close(grads[-4:].mean(), jax.grad(loss)(1.0, X), rtol=0.05)
+
+
+def test_a_real_bug_shows_after_a_bounded_number_of_steps():
+    def loss(w, x):
+        return compjax.mean(jnp.sqrt(-w * x))
+
+    losses, grads, state = replay(loss, 1.0, jnp.ones((120, 1)))
+    assert np.isnan(losses).all()
+    assert (grads[:100] == 0).all()
+    assert np.isnan(grads[100:]).all()
+    assert state.skipped == 120
+
+
+def test_after_the_start_a_non_finite_gradient_is_passed_on():
+    def loss(w, x):
+        return jnp.mean(compjax.mean(w * x) / (x - 3))
+
+    _, grads, state = replay(loss, 1.0, split(X, 1))
+    assert np.isfinite(grads).tolist() == [True, True, False, True]
+    assert_close(values(state), [3])
+
+
+def group_loss(w, batch):
+    x, member = batch
+    return compjax.mean(w * x, where=member) ** 2
+
+
+def test_a_rare_group_is_averaged_over_its_own_observations():
+    steps = 400_000
+    x, member = (
+        3 + normal(0, steps, 1),
+        np.random.default_rng(1).random((steps, 1)) < 1e-3,
+    )
+    _, grads, state = replay(group_loss, 1.0, (x, member))
+    assert rate_of(state) < 0.1
+    assert_close(values(state), [3], atol=0.3)
+    assert_close(grads[steps // 2 :].mean(), 18, rtol=0.2)
+
+
+@pytest.mark.parametrize(
+    ("loss", "expected"),
+    [
+        (group_loss, 20),
+        (lambda w, b: jnp.sqrt(compjax.moments(w * b[0], where=b[1])[1]) + w, 2),
+    ],
+)
+def test_a_group_that_is_first_seen_late(loss, expected):
+    x = jnp.sqrt(10.0) + normal(0, 8000, 1)
+    _, grads, _ = replay(loss, 1.0, (x, jnp.arange(8000)[:, None] >= 5000))
+    assert np.abs(grads).max() < 100
+    assert_close(grads[6000:].mean(), expected, rtol=0.1)
+
+
+@pytest.mark.parametrize("scale", [1e-20, 1e20])
+def test_the_tuner_is_free_of_scale(scale):
+    x = 1 + normal(0, 2000, 1)
+    _, _, expected = replay(plain_mean, 1.0, x)
+    _, _, state = replay(plain_mean, 1.0, scale * x)
+    assert_close(rate_of(state), rate_of(expected), rtol=1e-2)
+    assert_close(values(state)[0] / scale, values(expected)[0], rtol=1e-3)
+
+
+def test_one_outlier_is_soon_forgotten():
+    x = normal(0, 6000, 1).at[5000].set(1e6)
+    losses, _, _ = replay(plain_mean, 1.0, x)
+    assert losses[5000] > 100
+    assert np.abs(losses[5500:]).max() < 1
+
+
+def test_a_cold_logmeanexp_does_not_stick_at_rate_one():
+    x = normal(0, 100)
+    rows = np.random.default_rng(1).integers(100, size=(20_000, 1))
+    losses, _, state = replay(
+        lambda w, x: compjax.logmeanexp(w * x / 0.01), 1.0, x[rows]
+    )
+    assert rate_of(state) < 0.1
+    assert_close(np.median(losses[10_000:]), compjax.logmeanexp(x / 0.01), atol=1)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        squared_gap,
+        jax.jit(squared_gap),
+        lambda w, x: 0.5 * (2 * squared_gap(w, x) + jnp.mean(jnp.sin(x))),
+    ],
+)
+def test_a_cotangent_free_of_the_batch_is_not_averaged(loss):
+    _, grads, _ = replay(loss, 1.0, split(X, 1))
+    assert_close(grads, 2 * (np.cumsum(X) / np.arange(1, 5) - 6) * X)
+
+
+def test_counters_pass_the_float32_limit_and_never_wrap():
+    _, _, state = replay(squared_gap, 1.0, split(X, 1))
+
+    def aged(steps):
+        old = jax.tree.map(
+            lambda x: jnp.full_like(x, steps) if x.dtype == "int32" else x, state
+        )
+        return replay(squared_gap, 1.0, split(X, 1), old)[2]
+
+    assert aged(30_000_000).steps == aged(30_000_000).trackers[0].age == 30_000_004
+    last = aged(2**31 - 2)
+    assert last.steps == last.trackers[0].age == 2**31 - 1
+    assert_close(values(last), [3], atol=0.1)
+
+
+def test_skewed_batches_in_random_order():
+    batches = jnp.array([[0.0, 2.0], [10.0, 12.0]])[
+        np.random.default_rng(0).integers(2, size=20_000)
+    ]
+
+    def loss(w, x):
+        return (jnp.sqrt(compjax.moments(w * x)[1]) - 1) ** 2
+
+    adam = optax.adam(optax.cosine_decay_schedule(1e-3, len(batches)))
+    tx = optax.chain(compjax.compositional_grad(loss, X), adam)
+    assert_close(train(tx, 1.0, batches)[0], 26**-0.5, rtol=0.02)
