@@ -13,19 +13,13 @@ import optax
 from tqdm import tqdm
 
 import compjax
+from benchmarks.datasets import shuffled
 from benchmarks.problems import PROBLEMS
 
 STEPS = {1: 120_000, 8: 60_000, 64: 10_000, 512: 2_000}
-LEARNING_RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
+LEARNING_RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1)
 FIXED_RATES = (1.0, 0.3, 0.1, 0.03, 0.01, 0.003, 0.001)
 SEEDS = 5
-
-
-def shuffled(rows, batch_size, steps, seed):
-    """The rows of each step's batch, from passes in random order."""
-    rng, needed = np.random.default_rng(seed), steps * batch_size
-    passes = [rng.permutation(rows) for _ in range(-(-needed // rows))]
-    return np.concatenate(passes)[:needed].reshape(steps, batch_size)
 
 
 def train(problem, batches, learning_rate, rate):

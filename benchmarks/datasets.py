@@ -32,9 +32,10 @@ def flchain():
     return (x - x.mean(0)) / x.std(0), outcome["futime"], outcome["death"]
 
 
-def fashion_mnist(split="train"):
+def fashion_mnist(split="train", folder=None):
     """Images of shape (n, 28, 28) in [0, 1], and labels. ``split`` may be "t10k"."""
-    folder = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
+    default = os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")
+    folder = Path(folder or default)
 
     def read(name, header):
         path = folder / f"{split}-{name}-ubyte.gz"
@@ -57,3 +58,20 @@ def whiten(x, components):
     variances, directions = np.linalg.eigh(x.T @ x / len(x))
     directions = directions[:, -components:] / np.sqrt(variances[-components:])
     return (x @ (directions * np.sign(directions.sum(0)))).astype(float)
+
+
+def digits():
+    """scikit-learn's 8 x 8 digits, shuffled: 1,400 to train on, and 397 to test."""
+    from sklearn.datasets import load_digits
+
+    x, y = load_digits(return_X_y=True)
+    rows = np.random.default_rng(0).permutation(len(x))
+    x, y = (x[rows] / 16).astype(np.float32), y[rows].astype(np.int32)
+    return (x[:1400], y[:1400]), (x[1400:], y[1400:])
+
+
+def shuffled(rows, batch_size, steps, seed):
+    """The rows of each step's batch, from passes in random order."""
+    rng, needed = np.random.default_rng(seed), steps * batch_size
+    passes = [rng.permutation(rows) for _ in range(-(-needed // rows))]
+    return np.concatenate(passes)[:needed].reshape(steps, batch_size)

@@ -68,11 +68,10 @@ def cox():
 
     x, days, died = datasets.flchain()
     years = (days // 365).astype(int)
-    grid = np.arange(years.max() + 1)
 
     def loss(w, batch):
         x, time, event = batch
-        score = x @ w
+        score, grid = x @ w, jnp.arange(years.max() + 1)
         at_risk = time[:, None] >= grid
         scores = jnp.broadcast_to(score[:, None], at_risk.shape)
         risk = compjax.logmeanexp(scores, 0, where=at_risk)

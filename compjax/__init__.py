@@ -1,5 +1,8 @@
 """Optimise the full-data value of a loss with nested means, from tiny batches."""
 
+import importlib
+from types import ModuleType
+
 from compjax.estimator import GradientEstimator, gradient_estimator
 from compjax.inspection import summary, with_estimates
 from compjax.markers import compose, logmeanexp, mean, moments, standardize, track
@@ -25,3 +28,10 @@ __all__ = [
     "track",
     "with_estimates",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Imports a framework's module, and the framework, on first use."""
+    if name in ("equinox", "linen", "nnx"):
+        return importlib.import_module(f"compjax.{name}")
+    raise AttributeError(f"module 'compjax' has no attribute {name!r}")

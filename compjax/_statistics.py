@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -94,6 +95,13 @@ class Moments(Mean):
 
     epsilon: float
 
+    def __post_init__(self) -> None:
+        if isinstance(self.epsilon, jax.core.Tracer) or not self.epsilon >= 0:
+            raise ValueError(
+                f"epsilon must be a fixed number, 0 or more, but got {self.epsilon}."
+            )
+        object.__setattr__(self, "epsilon", float(self.epsilon))
+
     def blend(self, old: Parts, seen: Parts, gain: jax.Array) -> Parts:
         shift = seen[0] - old[0]
         between = (gain * shift) * ((1 - gain) * shift)
@@ -119,23 +127,29 @@ class Moments(Mean):
 
 
 def pool(
-    kind: Mean, seen: Parts, weight: jax.Array | None, axis_name: object
+    kind: Mean,
+    seen: Parts,
+    weight: jax.Array | None,
+    axis_name: object,
+    groups: Any = None,
 ) -> tuple[Parts, jax.Array | None]:
     """Combines the statistics along a named axis, each weighted by its count.
 
-    ``weight`` is None when every shard counted all of its entries.
+    ``weight`` is None when every shard counted all of its entries. ``groups`` is
+    the ``axis_index_groups`` of `jax.lax.psum`.
     """
+    over: dict[str, Any] = {"axis_name": axis_name, "axis_index_groups": groups}
 
     def largest(x: jax.Array) -> jax.Array:
-        return lax.pmax(lax.stop_gradient(x), axis_name)
+        return lax.pmax(lax.stop_gradient(x), **over)
 
     if weight is None:
-        return kind.pool(seen, lambda x: lax.pmean(x, axis_name), largest), None
+        return kind.pool(seen, lambda x: lax.pmean(x, **over), largest), None
 
-    total = lax.psum(weight, axis_name)
+    total = lax.psum(weight, **over)
 
     def average(x: jax.Array) -> jax.Array:
-        return divide(lax.psum(weight * x, axis_name), total)
+        return divide(lax.psum(weight * x, **over), total)
 
     if isinstance(kind, LogMeanExp):  # An empty shard's 0 must not set the shift.
         seen = (jnp.where(weight > 0, seen[0], -jnp.inf),)

@@ -16,7 +16,8 @@ from tqdm import tqdm
 
 import compjax
 from benchmarks import problems
-from benchmarks.accuracy import LEARNING_RATES, shuffled
+from benchmarks.accuracy import LEARNING_RATES
+from benchmarks.datasets import shuffled
 
 BATCH_SIZE, STEPS, RECORDS = 8, 60_000, 100
 

@@ -99,3 +99,8 @@ def train(tx, params, batches, **extra):
 
 def normal(seed, *shape):
     return jnp.asarray(np.random.default_rng(seed).normal(size=shape), jnp.float32)
+
+
+def cpu_mesh(size, name="data", kind=jax.sharding.AxisType.Auto):
+    devices = jax.devices("cpu")[:size]
+    return jax.make_mesh((size,), (name,), axis_types=(kind,), devices=devices)

@@ -11,3 +11,18 @@ def test_demo(tmp_path):
     gaps = demo.main(["--output", str(tmp_path / "demo.png")])
     assert 0 < 10 * gaps["compjax + Adam"] < gaps["plain Adam"]
     assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
+
+
+def run(name):
+    pytest.importorskip("sklearn")
+    return pytest.importorskip(f"examples.{name}").main()
+
+
+@pytest.mark.parametrize("name", ["linen_batch_one", "equinox_batch_one"])
+def test_training_at_batch_one(name):
+    assert run(name) > 0.95
+
+
+def test_fine_tuning():
+    accuracies = run("nnx_fine_tune")
+    assert accuracies["FullNorm"] > max(0.95, accuracies["BatchNorm"])

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import compjax
@@ -15,6 +15,7 @@ from tests.helpers import (
     X,
     assert_close,
     assert_settles,
+    cpu_mesh,
     normal,
     one_over_k,
     replay,
@@ -49,18 +50,12 @@ def already_traced():
     return traced
 
 
-def mesh():
-    return jax.make_mesh(
-        (2,), ("data",), axis_types=(AxisType.Auto,), devices=jax.devices("cpu")[:2]
-    )
-
-
 def sharded(h, params, axis_name="data", **options):
     body = functools.partial(
         unrolled, layer=functools.partial(layer, axis_name=axis_name)
     )
     specs = {"in_specs": (P("data"), P()), "out_specs": P("data")}
-    return jax.shard_map(body, mesh=mesh(), **specs, **options)(h, params)
+    return jax.shard_map(body, mesh=cpu_mesh(2), **specs, **options)(h, params)
 
 
 NETWORKS = {
@@ -173,7 +168,7 @@ def test_a_marker_behind_stop_gradient_still_updates(wrap):
 
 
 def test_rebuilding_keeps_unroll_and_shardings():
-    sharding = NamedSharding(mesh(), P("data"))
+    sharding = NamedSharding(cpu_mesh(2), P("data"))
 
     @functools.partial(jax.jit, out_shardings=sharding)
     def network(h, params):

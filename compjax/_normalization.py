@@ -1,0 +1,112 @@
+"""Full Normalization, for `standardize` and for every framework's layer."""
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from compjax._reduction import Options, as_mask, reduce, widen
+from compjax._statistics import Moments
+
+
+def normalize(
+    x: ArrayLike,
+    mean: jax.Array,
+    variance: jax.Array,
+    epsilon: float,
+    where: ArrayLike | None,
+    scale: jax.Array | None = None,
+) -> jax.Array:
+    """Returns ``(x - mean) / sqrt(variance + epsilon) * scale``."""
+    centred = widen(x) - mean
+    if where is not None:  # A NaN pad would reach the gradient through the variance.
+        selected = as_mask(where, centred.shape)
+        centred = jnp.where(selected | jnp.isfinite(centred), centred, 0)
+    factor = lax.rsqrt(variance + epsilon).astype(centred.dtype)
+    return centred * (factor if scale is None else factor * scale)
+
+
+class Normalized(NamedTuple):
+    """A training step of a layer.
+
+    Attributes:
+        output: The normalised input, in at least float32.
+        mean: Each feature's mean, which a compjax transformation tracks.
+        variance: The same for the variance.
+        valid: Which features had values selected, and finite statistics.
+    """
+
+    output: jax.Array
+    mean: jax.Array
+    variance: jax.Array
+    valid: jax.Array
+
+    def running(
+        self, mean: jax.Array, variance: jax.Array, momentum: ArrayLike, dtype: Any
+    ) -> tuple[jax.Array, jax.Array]:
+        """Advances BatchNorm's running averages, by statistics cast to ``dtype``."""
+
+        def average(old: jax.Array, new: jax.Array) -> jax.Array:
+            new = new.astype(dtype if jnp.iscomplexobj(new) else jnp.finfo(dtype).dtype)
+            return jnp.where(self.valid, momentum * old + (1 - momentum) * new, old)
+
+        return average(mean, self.mean), average(variance, self.variance)
+
+
+def full_norm(
+    x: jax.Array,
+    feature_axis: int | Sequence[int],
+    scale: jax.Array | None,
+    bias: jax.Array | None,
+    *,
+    epsilon: float,
+    mask: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
+    axis_index_groups: Any = None,
+) -> Normalized:
+    """BatchNorm's training step, with its statistics marked."""
+    features = normalize_axis_tuple(feature_axis, x.ndim)
+    axes = tuple(axis for axis in range(x.ndim) if axis not in features)
+    where = None if mask is None else jnp.asarray(mask, bool)
+    options = Options(axis_name=axis_name, groups=axis_index_groups)
+    (mean, variance), count = reduce(Moments(epsilon), x, axes, where, False, options)
+
+    def spread(per_feature: jax.Array) -> jax.Array:
+        return jnp.expand_dims(per_feature.reshape(mean.shape), axes)
+
+    scale = None if scale is None else spread(scale)
+    output = normalize(x, spread(mean), spread(variance), epsilon, where, scale)
+    if bias is not None:
+        output += spread(bias)
+    valid = jnp.isfinite(variance)
+    return Normalized(
+        output, mean, variance, valid if count is None else valid & (count > 0)
+    )
+
+
+@functools.cache
+def converted_class(cls: type, batch_norm: type, replacement: type) -> type:
+    """The class that an instance of ``cls``, a sort of ``batch_norm``, is given.
+
+    A user's subclass keeps its own methods, and its ``super()`` finds ``replacement``.
+    """
+    if issubclass(cls, replacement):
+        return cls
+    if cls is batch_norm:
+        return replacement
+    metaclass: Any = type(cls)
+    return metaclass(cls.__name__, (cls, replacement), {"__module__": cls.__module__})
+
+
+def nothing_to_convert(model: Any, layer: str) -> ValueError:
+    """The error for a model with no BatchNorm."""
+    return ValueError(
+        f"convert found no {layer} in this {type(model).__name__}, so it would change "
+        "nothing. If the model has a normalisation layer of its own, use "
+        "compjax.moments or compjax.standardize in it."
+    )

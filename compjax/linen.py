@@ -1,0 +1,148 @@
+"""Full Normalization for Flax linen."""
+
+import contextlib
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from flax.linen.dtypes import canonicalize_dtype
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from compjax._normalization import full_norm, nothing_to_convert
+
+__all__ = ["FullNorm", "convert"]
+
+M = TypeVar("M", bound=nn.Module)
+
+_BATCH_NORM_CALL: Any = nn.BatchNorm.__call__.__wrapped__  # type: ignore[attr-defined]
+
+# Part of the key of JAX's trace caches. Without it, a block under `nn.jit` that was
+# traced for the original model would keep its BatchNorm in the converted one.
+_conversion = jax.make_user_context(None)
+
+
+def _call(
+    layer: nn.BatchNorm,
+    x: jax.Array,
+    use_running_average: bool | None = None,
+    *,
+    mask: jax.Array | None = None,
+) -> jax.Array:
+    """`nn.BatchNorm.__call__` with marked statistics."""
+    frozen = nn.merge_param(
+        "use_running_average", layer.use_running_average, use_running_average
+    )
+    if frozen:
+        return _BATCH_NORM_CALL(layer, x, use_running_average, mask=mask)
+
+    shape = [x.shape[axis] for axis in normalize_axis_tuple(layer.axis, x.ndim)]
+    dtype, stored = layer.dtype or x.dtype, layer.param_dtype
+    if layer.force_float32_reductions:
+        dtype, stored = jnp.promote_types(dtype, jnp.float32), jnp.float32
+    mean = layer.variable("batch_stats", "mean", jnp.zeros, shape, stored)
+    variance = layer.variable("batch_stats", "var", jnp.ones, shape, stored)
+    scale = bias = None
+    if layer.use_scale:
+        scale = layer.param("scale", layer.scale_init, shape, layer.param_dtype)
+    if layer.use_bias:
+        bias = layer.param("bias", layer.bias_init, shape, layer.param_dtype)
+
+    training = not layer.is_initializing()
+    step = full_norm(
+        jnp.asarray(x, dtype),
+        layer.axis,
+        scale,
+        bias,
+        epsilon=layer.epsilon,
+        mask=mask,
+        axis_name=layer.axis_name if training else None,
+        axis_index_groups=layer.axis_index_groups,
+    )
+    if training:
+        averages = step.running(mean.value, variance.value, layer.momentum, dtype)
+        mean.value, variance.value = averages
+    return step.output.astype(canonicalize_dtype(x, scale, bias, dtype=layer.dtype))
+
+
+class FullNorm(nn.BatchNorm):
+    """`flax.linen.BatchNorm` with its batch statistics marked.
+
+    It has the same arguments, variables and automatic name (``BatchNorm_0``), so
+    checkpoints load both ways. Outside a compjax transformation it is BatchNorm.
+    Inside one it normalises with the tracked full-data moments, and those feed its
+    running averages. The variance is always centred, whatever `use_fast_variance`.
+    """
+
+    @nn.compact
+    def __call__(
+        self,
+        x: jax.Array,
+        use_running_average: bool | None = None,
+        *,
+        mask: jax.Array | None = None,
+    ) -> jax.Array:
+        """Normalises ``x``. See `flax.linen.BatchNorm`."""
+        return _call(self, x, use_running_average, mask=mask)
+
+
+FullNorm.__name__ = nn.BatchNorm.__name__  # Flax names a layer's variables by this.
+
+
+class _Interceptor:
+    """Runs every BatchNorm as FullNorm, and remembers whether it met one."""
+
+    found = False
+
+    def __call__(self, call: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        self.found |= isinstance(context.module, nn.BatchNorm)
+        if context.orig_method.func is _BATCH_NORM_CALL:
+            return _call(context.module, *args, **kwargs)
+        return call(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        with _conversion(self), nn.intercept_methods(self):
+            yield
+
+
+def convert(model: M) -> M:
+    """Returns a copy of ``model`` in which every BatchNorm runs as `FullNorm`.
+
+    The copy is used like the original, with the same variables.
+
+    Raises:
+        ValueError: From the copy's ``init`` or ``apply``, if the model has no
+            BatchNorm. A linen model's layers are not known until it runs.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"convert needs an instance of a linen Module, not {model!r}.")
+    cls, interceptor = type(model), _Interceptor()
+
+    def intercepted(method: Callable[..., Any], check: bool) -> Callable[..., Any]:
+        @nn.nowrap
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            with interceptor.active():
+                result = method(*args, **kwargs)
+            # Another method, such as an encoder's, may have no BatchNorm of its own.
+            if check and not interceptor.found and kwargs.get("method") is None:
+                raise nothing_to_convert(model, "flax.linen.BatchNorm")
+            return result
+
+        return functools.update_wrapper(wrapper, method, updated=())
+
+    # The model's own methods cover its use as a submodule, and after `bind`.
+    methods = {
+        name: intercepted(method, check=False)
+        for name, method in inspect.getmembers(cls, inspect.isfunction)
+        if name == "__call__" or not (name.startswith("_") or hasattr(nn.Module, name))
+    }
+    for name in ("apply", "init_with_output"):
+        methods[name] = intercepted(getattr(cls, name), check=True)
+    converted = copy.copy(model)
+    object.__setattr__(converted, "__class__", type(cls.__name__, (cls,), methods))
+    return converted

@@ -1,0 +1,157 @@
+"""Full Normalization and the compositional gradient for Flax NNX."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.nnx.nn.dtypes import canonicalize_dtype
+
+from compjax._normalization import converted_class, full_norm, nothing_to_convert
+from compjax.estimator import GradientEstimator, gradient_estimator, trace_loss
+
+__all__ = ["CompositionalGrad", "FullNorm", "convert"]
+
+M = TypeVar("M", bound=nnx.Module)
+
+
+class FullNorm(nnx.BatchNorm):
+    """`flax.nnx.BatchNorm` with its batch statistics marked.
+
+    It has the same arguments and variables, so checkpoints load both ways. Outside a
+    compjax transformation it is BatchNorm. Inside one it normalises with the tracked
+    full-data moments, and those feed its running averages. The variance is always
+    centred, whatever `use_fast_variance`.
+    """
+
+    def __call__(
+        self,
+        x: jax.Array,
+        use_running_average: bool | None = None,
+        *,
+        mask: jax.Array | None = None,
+    ) -> jax.Array:
+        """Normalises ``x``. See `flax.nnx.BatchNorm`."""
+        if use_running_average is None:
+            use_running_average = self.use_running_average
+        if use_running_average or use_running_average is None:  # None raises there.
+            return super().__call__(x, use_running_average, mask=mask)
+
+        mean, variance = self.mean[...], self.var[...]
+        scale, bias = (None if p is None else p[...] for p in (self.scale, self.bias))
+        x, _, _, scale, bias = self.promote_dtype(
+            (x, mean, variance, scale, bias), dtype=self.dtype
+        )
+        step = full_norm(
+            x,
+            self.axis,
+            scale,
+            bias,
+            epsilon=self.epsilon,
+            mask=mask,
+            axis_name=self.axis_name,
+            axis_index_groups=self.axis_index_groups,
+        )
+        dtype = jnp.promote_types(x.dtype, jnp.float32)
+        averages = step.running(mean, variance, self.momentum, dtype)
+        self.mean[...], self.var[...] = jax.lax.stop_gradient(averages)
+        return step.output.astype(canonicalize_dtype(x, scale, bias, dtype=self.dtype))
+
+
+def convert(model: M) -> M:
+    """Returns a copy of ``model`` in which every BatchNorm is a `FullNorm`.
+
+    The copy has its own variables, with the same paths and values.
+
+    Raises:
+        ValueError: If the model has no BatchNorm.
+    """
+    model = nnx.clone(model)
+    layers = [x for _, x in nnx.iter_graph(model) if isinstance(x, nnx.BatchNorm)]
+    if not layers:
+        raise nothing_to_convert(model, "flax.nnx.BatchNorm")
+    for layer in layers:
+        cls = converted_class(type(layer), nnx.BatchNorm, FullNorm)
+        object.__setattr__(layer, "__class__", cls)
+    return model
+
+
+class Tracking(nnx.Variable):
+    """The variable that holds a `CompositionalState`."""
+
+
+class CompositionalGrad(nnx.Module):
+    """Stands in for `nnx.value_and_grad`, and holds the estimates.
+
+    ``loss, grads = grad_fn(model, batch)`` updates the model's running statistics,
+    random streams and other state, as that function does. Pass the module to
+    `nnx.jit` as an argument, and save it beside the optimiser. Whatever takes a
+    compjax state takes this module.
+
+    Args:
+        loss_fn: ``loss_fn(model, batch)``, written as for the whole data set.
+        model: The model. It is not kept.
+        example_batch: A batch, or its `jax.ShapeDtypeStruct`s.
+        wrt: The variables to differentiate, as for `nnx.Optimizer`.
+        **options: Those of `compjax.gradient_estimator`.
+    """
+
+    def __init__(
+        self,
+        loss_fn: Callable[[Any, Any], Any],
+        model: nnx.Module,
+        example_batch: Any,
+        *,
+        wrt: nnx.filterlib.Filter = nnx.Param,
+        **options: Any,
+    ) -> None:
+        self.loss_fn = nnx.static(loss_fn)
+        self.wrt = nnx.static(nnx.filterlib.to_predicate(wrt))
+        self.has_aux = options.pop("has_aux", False)
+        self.options = nnx.static(tuple(options.items()))
+        # The user's own function gives the clearest errors about what it returns.
+        graph, state = nnx.split(model)
+        trace_loss(
+            lambda state, batch: loss_fn(nnx.merge(graph, state, copy=True), batch),
+            state,
+            example_batch,
+            self.has_aux,
+        )
+        estimator, params, rest = self._split(model)
+        self.tracking = Tracking(estimator.init(params, (example_batch, rest)))
+
+    def __call__(self, model: nnx.Module, batch: Any) -> tuple[Any, nnx.State]:
+        """Returns the loss, or ``(loss, aux)`` with `has_aux`, and the gradients."""
+        estimator, params, rest = self._split(model)
+        (loss, (aux, state, streams)), grads, tracking = estimator.value_and_grad(
+            params, (batch, rest), self.tracking.get_value()
+        )
+        self.tracking.set_value(tracking)
+        nnx.update(model, state)
+        for variable, new in zip(_variables(batch), streams, strict=True):
+            variable.update_from_state(new)
+        return ((loss, aux) if self.has_aux else loss), grads
+
+    def _split(self, model: nnx.Module) -> tuple[GradientEstimator, Any, Any]:
+        """An estimator for the pure form of the loss, and that form's arguments."""
+        graph, params, *rest = nnx.split(model, self.wrt, ...)
+
+        def loss_fn(params: Any, inputs: Any) -> Any:
+            batch, rest = inputs
+            model = nnx.merge(graph, params, *rest, copy=True)
+            output = self.loss_fn(model, batch)
+            loss, aux = output if self.has_aux else (output, None)
+            return loss, (aux, nnx.state(model), _variables(batch))
+
+        estimator = gradient_estimator(loss_fn, has_aux=True, **dict(self.options))
+        return estimator, params, rest
+
+
+def _variables(batch: Any) -> list[nnx.Variable]:
+    """The variables in a batch, such as those of an `nnx.Rngs`."""
+
+    def is_variable(node: Any) -> bool:
+        return isinstance(node, nnx.Variable)
+
+    return list(filter(is_variable, jax.tree.leaves(batch, is_leaf=is_variable)))
