@@ -111,7 +111,7 @@ def climb(score, start, reach=5):
 
 
 def measure(data, network, batches, method, epochs, large):
-    """Test accuracies by seed, at the learning rate that fits seed 0's data best."""
+    """Test accuracies by seed, at the learning rate with the best training fit."""
     (images, labels), test = data
     train, accuracy = compiled(network, method, BATCHES[batches], large)
 
@@ -123,7 +123,10 @@ def measure(data, network, batches, method, epochs, large):
         return train(images, labels, rows, seed, learning_rate * shape)
 
     def fit(learning_rate):
-        return float(accuracy(run(learning_rate, 0), images[:10_000], labels[:10_000]))
+        # One-label runs vary too much from seed to seed for one seed to choose.
+        seeds = range(SEEDS if batches == "one label" else 1)
+        sample = images[:10_000], labels[:10_000]
+        return np.mean([accuracy(run(learning_rate, seed), *sample) for seed in seeds])
 
     start = {"shuffled 64": 0.09, "one label": 0.01}.get(
         batches, 0.001 * BATCHES[batches]

@@ -85,9 +85,15 @@ class Program:
         output: The shapes and types that it returns.
     """
 
-    def __init__(self, fn: Callable[..., Any], *args: Any) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], *args: Any, bind: Sequence[Any] = ()
+    ) -> None:
         # The fresh lambda keeps JAX from reusing a trace with stale closed-over values.
-        trace = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)
+        trace = jax.make_jaxpr(
+            lambda *args: fn(*args),
+            axis_env=[(name, 1) for name in bind],
+            return_shape=True,
+        )
         jaxpr, self.output = trace(*args)
         self.markers: list[Marker] = []
         self.body = _parse(jaxpr, self.markers, _Scope())
@@ -129,6 +135,12 @@ def scan_layout(eqn: Any) -> tuple[int, int]:
         consts, carry, _ = eqn.params["ft_in"].unpack()
         return len(consts), len(carry)
     return eqn.params["num_consts"], eqn.params["num_carry"]
+
+
+def source_line(eqn: Any) -> str:
+    """The user's file and line that made an equation."""
+    place = source_info_util.summarize(eqn.source_info)
+    return os.path.basename(re.sub(r"(:\d+)(:\d+)? .*", r"\1", place))
 
 
 def walk(
@@ -247,10 +259,7 @@ def _mapped_cond_positions(jaxpr: Any) -> set[int]:
 
 def _marker(eqn: Any, index: int, scope: _Scope) -> Marker:
     tag, aval = eqn.params["tag"], eqn.outvars[0].aval
-    place = re.sub(
-        r"(:\d+)(:\d+)? .*", r"\1", source_info_util.summarize(eqn.source_info)
-    )
-    source, parts = os.path.basename(place), len(eqn.outvars)
+    source, parts = source_line(eqn), len(eqn.outvars)
     marker = Marker(index, tag, source, scope.loops, aval.shape, aval.dtype, parts)
 
     if scope.obstacle:

@@ -13,6 +13,9 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from compjax._reduction import Options, as_mask, reduce, widen
 from compjax._statistics import Moments
 
+exact_statistics = jax.make_user_context(False)
+"""Whether markers will hold exact statistics, which then replace running averages."""
+
 
 def normalize(
     x: ArrayLike,
@@ -50,6 +53,8 @@ class Normalized(NamedTuple):
         self, mean: jax.Array, variance: jax.Array, momentum: ArrayLike, dtype: Any
     ) -> tuple[jax.Array, jax.Array]:
         """Advances BatchNorm's running averages, by statistics cast to ``dtype``."""
+        if exact_statistics.value:
+            momentum = 0.0
 
         def average(old: jax.Array, new: jax.Array) -> jax.Array:
             new = new.astype(dtype if jnp.iscomplexobj(new) else jnp.finfo(dtype).dtype)

@@ -42,6 +42,9 @@ class Tag:
     differentiated: bool = False
 
 
+SCOPE = "compjax"
+"""The name scope of a marker's own reductions."""
+
 marker_p = core.Primitive("compjax_marker")
 marker_p.multiple_results = True
 

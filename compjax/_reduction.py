@@ -10,8 +10,8 @@ from jax import lax
 from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from compjax import _rates, _statistics
-from compjax._primitive import Tag, mark
+from compjax import _axes, _rates, _statistics
+from compjax._primitive import SCOPE, Tag, mark
 from compjax._rates import Rate
 from compjax._statistics import LogMeanExp, Mean, Moments, Parts
 
@@ -66,6 +66,7 @@ def as_mask(where: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
     return mask.astype(bool)
 
 
+@jax.named_scope(SCOPE)
 def reduce(
     kind: Mean,
     x: ArrayLike,
@@ -119,7 +120,9 @@ def _statistic(
     else:
         parts = [average(select(x, 0))]
         if isinstance(kind, Moments):
-            parts.append(average(jnp.square(select(x - parts[0], 0))))
+            parts.append(
+                _statistics.variance(lambda c: select(x - c, 0), parts[0], average)
+            )
     weight = None if count is None else count.squeeze(axes)
     return tuple(part.squeeze(axes) for part in parts), weight
 
@@ -135,17 +138,12 @@ def pool_and_mark(
     name, rate, axis_name, groups = options
     if name is not None and not isinstance(name, str):
         raise TypeError(f"A marker's name must be a string, but got {name!r}.")
-    names = axis_names(axis_name)
+    names = _axes.names(axis_name)
+    if not groups:
+        names = tuple(dict.fromkeys(names + _axes.split_over.value))
     if names:
         statistic, weight = _statistics.pool(kind, statistic, weight, names, groups)
         total = total and total * (len(groups[0]) if groups else lax.axis_size(names))
     pooled = () if groups else names
     tag = Tag(kind, total, weight is not None, name, _rates.static(rate), pooled)
     return mark(statistic, weight, tag), weight
-
-
-def axis_names(axis_name: Hashable | None) -> tuple[Hashable, ...]:
-    """None, one name or several, as a tuple."""
-    if axis_name is None:
-        return ()
-    return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)

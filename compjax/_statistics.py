@@ -32,6 +32,18 @@ def log_average_exp(x: jax.Array, top: jax.Array, average: Average) -> jax.Array
     return jnp.where(empty, -jnp.inf, top + jnp.log(jnp.where(empty, 1, total)))
 
 
+def variance(
+    deviations: Callable[[jax.Array], jax.Array], mean: jax.Array, average: Average
+) -> jax.Array:
+    """The average of ``deviations(mean) ** 2``.
+
+    Centring on a constant spares the backward pass a reduction whose result is 0. The
+    last term, also 0, keeps the higher derivatives right.
+    """
+    centre = lax.stop_gradient(mean)
+    return average(jnp.square(deviations(centre))) - jnp.square(mean - centre)
+
+
 @dataclasses.dataclass(frozen=True)
 class Mean:
     """A plain average, and the interface that the other kinds refine."""
@@ -70,6 +82,7 @@ class LogMeanExp(Mean):
     def blend(self, old: Parts, seen: Parts, gain: jax.Array) -> Parts:
         # Without the shift, a small gain is lost in the rounding of a large estimate.
         top = jnp.maximum(old[0], seen[0])
+        top = jnp.where(jnp.isfinite(top), top, 0)
         mixed = top + jnp.logaddexp(
             jnp.log1p(-gain) + (old[0] - top), jnp.log(gain) + (seen[0] - top)
         )
@@ -109,21 +122,23 @@ class Moments(Mean):
 
     def pool(self, seen: Parts, average: Average, largest: Average) -> Parts:
         mean = average(seen[0])
-        return mean, average(self.linearize(seen, (mean,))[1])
+        return mean, variance(
+            lambda c: seen[0] - c, mean, lambda x: average(seen[1] + x)
+        )
 
     def linearize(self, seen: Parts, estimate: Parts) -> Parts:
         return seen[0], seen[1] + jnp.square(seen[0] - estimate[0])
 
     def units(self, estimate: Parts) -> tuple[jax.Array | float, ...]:
-        variance = estimate[1] + self.epsilon
-        variance = jnp.where(variance == 0, 1, variance)
-        return jnp.sqrt(variance), variance
+        square = estimate[1] + self.epsilon
+        square = jnp.where(square == 0, 1, square)
+        return jnp.sqrt(square), square
 
     def innovation(self, old: Parts, seen: Parts, new: Parts) -> Parts:
-        deviation, variance = self.units(new)
+        deviation, square = self.units(new)
         shift = seen[0] - old[0]
         spread = seen[1] + shift * (seen[0] - new[0])
-        return shift / deviation, (spread - old[1]) / variance
+        return shift / deviation, (spread - old[1]) / square
 
 
 def pool(

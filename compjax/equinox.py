@@ -7,7 +7,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from compjax._normalization import converted_class, full_norm, nothing_to_convert
+from compjax._normalization import (
+    converted_class,
+    exact_statistics,
+    full_norm,
+    nothing_to_convert,
+)
 
 __all__ = ["FullNorm", "convert"]
 
@@ -72,6 +77,11 @@ class FullNorm(eqx.nn.BatchNorm):
         momentum: Any
         if self.mode == "batch":
             momentum, time = self.momentum, time + valid
+            if exact_statistics.value:  # Inference divides this factor out again.
+                bias = (1 - momentum**time).astype(step.mean.dtype)
+                step = step._replace(
+                    mean=bias * step.mean, variance=bias * step.variance
+                )
         else:
             momentum, time = jnp.where(time, 0.0, self.momentum), time & ~valid
         # The channels share a clock, so they advance together or not at all.

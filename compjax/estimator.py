@@ -1,20 +1,16 @@
 """The functional core: a gradient estimator with explicit state."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
-from jax import lax
 
-from compjax import _dependence, _groups, _rates, _trackers
+from compjax import _axes, _dependence, _groups, _rates, _step, _trackers
 from compjax._interpreter import Marker, Program
 from compjax._rates import Rate
-from compjax._statistics import Moments, Parts
-from compjax._trackers import Observation, Prior
+from compjax._statistics import Moments
 from compjax.state import (
     CompositionalState,
     find_state,
@@ -23,11 +19,6 @@ from compjax.state import (
 )
 
 LossFn = Callable[[Any, Any], Any]
-
-# How many non-finite gradients may be replaced by zeros before they are passed on:
-# until the first finite one, and while the cause is an estimate still at 0.
-_PATIENCE = 100
-_PATIENCE_AT_ZERO = 10_000
 
 
 class GradientEstimator(NamedTuple):
@@ -51,6 +42,7 @@ def gradient_estimator(
     adjoint_rate: Rate | None = None,
     warmup_steps: int | jax.Array | None = None,
     has_aux: bool = False,
+    axis_name: Hashable | None = None,
 ) -> GradientEstimator:
     r"""Estimates the full-data gradient of a loss with markers, from mini-batches.
 
@@ -77,6 +69,9 @@ def gradient_estimator(
             zero gradient. By default, the steps until every self-tuning `moments` or
             `standardize` marker has seen 64 values.
         has_aux: Whether ``loss_fn`` returns ``(loss, aux)``.
+        axis_name: A `shard_map`, `pmap` or `vmap` axis around the step, or a tuple of
+            them, over which the batch is split. Markers pool over it, and the loss,
+            the gradient and the state come back replicated. ``aux`` is each shard's.
 
     Examples:
         >>> def loss(w, x):
@@ -98,13 +93,14 @@ def gradient_estimator(
     if adjoint_rate is not None:
         _rates.check(adjoint_rate, "adjoint_rate", auto=False)
     _check_warmup(warmup_steps)
+    axes = _axes.names(axis_name)
 
     def rate_of(marker: Marker) -> Rate:
         return rate if marker.tag.rate is None else marker.tag.rate
 
     def init(params: Any, example_batch: Any) -> CompositionalState:
         register_with_flax()
-        program = trace_loss(loss_fn, params, example_batch, has_aux)
+        program = trace_loss(loss_fn, params, example_batch, has_aux, axes)
         estimates = tuple(map(_groups.blank_estimate, program.markers))
         values = [estimate.parts for estimate in estimates]
         return CompositionalState(
@@ -121,27 +117,28 @@ def gradient_estimator(
 
     def value_and_grad(params: Any, batch: Any, state: Any) -> tuple[Any, Any, Any]:
         old = find_state(state)
-        program = trace_loss(loss_fn, params, batch, has_aux)
+        _axes.unchecked(axes)  # Raises if an axis is not bound.
+        with _axes.split_over(axes):
+            program = trace_loss(loss_fn, params, batch, has_aux)
         _groups.check_match(program.markers, old.estimates)
-        roles = _dependence.roles(program, params, batch)
+        _check_pooled(program.markers, axes)
+        roles = _dependence.analyse(program, params, batch).roles
         rates = [rate_of(marker) for marker in program.markers]
         warmup = warmup_steps
         if warmup is None:
             warmup = _default_warmup(program.markers, roles, rates)
-        warming = old.steps < warmup
-        value, grads, new = _step(
-            program, roles, rates, adjoint_rate, warming, params, batch, old
-        )
-        silent = warming | (new.withheld > old.withheld)
-        grads = jax.tree.map(lambda g: jnp.where(silent, 0, g), grads)
+        plan = _step.Plan(program, roles, rates, adjoint_rate, warmup, axes)
+        value, grads, new = _step.step(plan, params, batch, old)
         return value, grads, replace_state(state, new)
 
     return GradientEstimator(init, value_and_grad)
 
 
-def trace_loss(loss_fn: LossFn, params: Any, batch: Any, has_aux: bool) -> Program:
-    """Traces a loss, and checks what it returns."""
-    program = Program(loss_fn, params, batch)
+def trace_loss(
+    loss_fn: LossFn, params: Any, batch: Any, has_aux: bool, bind: _axes.Names = ()
+) -> Program:
+    """Traces a loss with the axes ``bind`` at size 1, and checks what it returns."""
+    program = Program(loss_fn, params, batch, bind=bind)
     loss = program.output
     if has_aux:
         if not (isinstance(loss, tuple | list) and len(loss) == 2):
@@ -158,6 +155,15 @@ def trace_loss(loss_fn: LossFn, params: Any, batch: Any, has_aux: bool) -> Progr
             "returns (loss, aux)."
         )
     return program
+
+
+def _check_pooled(markers: Sequence[Marker], axes: _axes.Names) -> None:
+    for marker in markers:
+        if not set(axes) <= set(marker.tag.axis_names):
+            raise ValueError(
+                f"The {marker} is not pooled over all of {axes}, so each shard would "
+                "have its own estimate. Remove the layer's axis_index_groups."
+            )
 
 
 def _check_warmup(steps: Any) -> None:
@@ -179,131 +185,3 @@ def _default_warmup(
         if isinstance(marker.tag.kind, Moments) and _rates.is_auto(rate)
     ]
     return max(steps, default=0)
-
-
-def _step(
-    program: Program,
-    roles: Sequence[_dependence.Role],
-    rates: Sequence[Rate],
-    adjoint_rate: Rate | None,
-    warming: jax.Array,
-    params: Any,
-    batch: Any,
-    state: CompositionalState,
-) -> tuple[Any, Any, CompositionalState]:
-    """Runs the three phases of `_trackers` around one pass through the loss."""
-    groups = _groups.group(state.estimates)
-    values = [estimate.parts for estimate in state.estimates]
-
-    def fixed(rate: Rate | None, dtype: jnp.dtype) -> jax.Array | None:
-        if rate is None or _rates.is_auto(rate):
-            return None
-        return _rates.at_step(rate, state.steps, dtype)
-
-    plans, priors = [], {}
-    for group, tracker in zip(groups, state.trackers, strict=True):
-        dtype = tracker.mass.dtype
-        rate = fixed(rates[min(group.lanes)], dtype)
-        value = group.stack(values)
-        prior = _trackers.prepare(tracker, value, rate, fixed(adjoint_rate, dtype))
-        plans.append((group, tracker, prior, rate))
-        priors.update(group.split(prior))
-
-    # Averaging a cotangent that only depends on estimates would make it lag twice.
-    averaged = [
-        role.noisy or adjoint_rate is not None or not _rates.is_auto(rate)
-        for role, rate in zip(roles, rates, strict=True)
-    ]
-    ordered = [priors[index] for index in range(len(values))]
-    output, grads, seen, cotangents = _differentiate(
-        program, roles, averaged, ordered, params, batch
-    )
-
-    finite = [jnp.isfinite(g).all() for g in jax.tree.leaves(grads)]
-    sound = functools.reduce(jnp.logical_and, finite, jnp.array(True))
-    skipped = singular = jnp.array(False)
-    estimates, trackers = list(state.estimates), []
-    for group, tracker, prior, rate in plans:
-        value, tracker, bad, at_zero = _trackers.update(
-            tracker,
-            prior,
-            group.stack(seen),
-            group.stack(cotangents),
-            rate,
-            sound,
-            warming,
-            kind=group.form.kind,
-        )
-        trackers.append(tracker)
-        skipped, singular = skipped | bad, singular | at_zero
-        for index, parts in group.split(value).items():
-            parts = tuple(part.reshape(values[index][0].shape) for part in parts)
-            estimates[index] = estimates[index].with_parts(parts)
-
-    patience = jnp.where(state.started, 0, _PATIENCE)
-    patience = jnp.where(singular, _PATIENCE_AT_ZERO, patience)
-    withhold = ~sound & ~warming & (state.withheld < patience)
-    state = state._replace(
-        estimates=tuple(estimates),
-        trackers=tuple(trackers),
-        steps=optax.safe_increment(state.steps),
-        skipped=_trackers.count(state.skipped, skipped),
-        withheld=_trackers.count(state.withheld, withhold),
-        started=state.started | (sound & ~warming),
-    )
-    return output, grads, state
-
-
-def _differentiate(
-    program: Program,
-    roles: Sequence[_dependence.Role],
-    averaged: Sequence[bool],
-    priors: Sequence[Prior],
-    params: Any,
-    batch: Any,
-) -> tuple[Any, Any, list[Observation], list[Parts]]:
-    """Returns the loss's output, its gradient, and what each marker saw both ways."""
-
-    def handler(
-        marker: Marker, given: Any, statistic: Parts, weight: jax.Array | None
-    ) -> tuple[Parts, Any]:
-        (prior, probe), role = given, roles[marker.index]
-        like = prior.value[0]
-
-        def rows(x: jax.Array) -> jax.Array:
-            return x.reshape(like.shape).astype(like.dtype)
-
-        total = jnp.full((*like.shape[:-1], 1), role.total, like.dtype)
-        weight = total if weight is None else rows(weight)
-        seen = Observation(tuple(map(rows, statistic)), weight, total)
-        estimate, term = _trackers.substitute(
-            prior,
-            probe,
-            seen if role.differentiable else lax.stop_gradient(seen),
-            kind=marker.tag.kind,
-            masked=marker.tag.masked,
-            averaged=averaged[marker.index],
-        )
-        estimate = tuple(
-            part.reshape(marker.local_shape).astype(marker.dtype) for part in estimate
-        )
-        return estimate, (lax.stop_gradient(seen), term)
-
-    def blank(prior: Prior) -> Any:
-        column = prior.rate[..., :1]
-        seen = Observation(prior.value, prior.mass, column)
-        return optax.tree.zeros_like((seen, column))
-
-    def objective(params: Any, probes: Sequence[Parts]) -> tuple[jax.Array, Any]:
-        given = list(zip(priors, probes, strict=True))
-        blanks = [blank(prior) for prior in priors]
-        output, results = program.run(handler, given, blanks, params, batch)
-        loss = jnp.asarray(jax.tree.leaves(output)[0])
-        for _, term in results:
-            loss += term.sum().astype(loss.dtype)
-        return loss, (output, [seen for seen, _ in results])
-
-    probes = [optax.tree.zeros_like(prior.value) for prior in priors]
-    gradient = jax.grad(objective, argnums=(0, 1), has_aux=True)
-    (grads, cotangents), (output, seen) = gradient(params, probes)
-    return output, grads, seen, cotangents

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn.dtypes import canonicalize_dtype
 
+from compjax import _axes
 from compjax._normalization import converted_class, full_norm, nothing_to_convert
 from compjax.estimator import GradientEstimator, gradient_estimator, trace_loss
 
@@ -117,6 +118,7 @@ class CompositionalGrad(nnx.Module):
             state,
             example_batch,
             self.has_aux,
+            _axes.names(options.get("axis_name")),
         )
         estimator, params, rest = self._split(model)
         self.tracking = Tracking(estimator.init(params, (example_batch, rest)))

@@ -1,13 +1,15 @@
 """The optax transformations."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from compjax import _axes
 from compjax._rates import Rate
-from compjax.estimator import LossFn, gradient_estimator
+from compjax.estimator import LossFn, gradient_estimator, trace_loss
 from compjax.state import CompositionalState
 
 
@@ -19,6 +21,7 @@ def compositional_grad(
     adjoint_rate: Rate | None = None,
     warmup_steps: int | jax.Array | None = None,
     has_aux: bool = False,
+    axis_name: Hashable | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Computes the gradient of a loss with markers, at the head of an optax chain.
 
@@ -52,6 +55,7 @@ def compositional_grad(
         adjoint_rate=adjoint_rate,
         warmup_steps=warmup_steps,
         has_aux=has_aux,
+        axis_name=axis_name,
     )
 
     def record(state: CompositionalState, value: Any) -> CompositionalState:
@@ -64,7 +68,8 @@ def compositional_grad(
         if _is_placeholder(params):
             return CompositionalState._make(0 for _ in CompositionalState._fields)
         state = estimator.init(params, example_batch)
-        shapes = jax.eval_shape(lambda *args: loss_fn(*args), params, example_batch)
+        axes = _axes.names(axis_name)
+        shapes = trace_loss(loss_fn, params, example_batch, has_aux, axes).output
         return record(
             state, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
         )

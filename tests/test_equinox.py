@@ -116,3 +116,14 @@ def test_tracked_moments_feed_the_running_averages():
 def test_convert_refuses_a_model_with_no_batch_norm():
     with pytest.raises(ValueError, match=r"found no equinox.nn.BatchNorm"):
         compjax.equinox.convert(eqx.nn.Linear(2, 2, key=KEY))
+
+
+@pytest.mark.parametrize("mode", ["batch", "ema"])
+def test_evaluate_returns_exact_running_averages(mode):
+    layer, state = eqx.nn.make_with_state(compjax.equinox.FullNorm)(
+        1, "batch", mode=mode
+    )
+    loss, params = as_loss(layer, state)
+    _, state = compjax.evaluate(loss, params, split(X[:, None], 2), has_aux=True)
+    served, _ = apply(eqx.nn.inference_mode(layer), X[:, None], state)
+    assert_close(served[:, 0], (X - 3) / X.std(), atol=1e-4)

@@ -26,3 +26,8 @@ def test_training_at_batch_one(name):
 def test_fine_tuning():
     accuracies = run("nnx_fine_tune")
     assert accuracies["FullNorm"] > max(0.95, accuracies["BatchNorm"])
+
+
+def test_lbfgs_matches_an_exact_solver():
+    pytest.importorskip("sksurv")
+    assert run("lbfgs") < 1e-5

@@ -248,3 +248,22 @@ def test_three_samples_at_batch_one(norm):
     chex.assert_trees_all_equal(served, model.apply(trained, x, False))
     error = optax.softmax_cross_entropy_with_integer_labels(served, y).mean()
     assert error > 0.9 if norm is nn.BatchNorm else error < 0.01
+
+
+def test_evaluate_returns_exact_running_averages():
+    model = nn.Sequential([nn.BatchNorm(False), jnp.square, nn.BatchNorm(False)])
+    variables = model.init(KEY, X[:, None])
+
+    def loss(params, x):
+        y, new = compjax.linen.convert(model).apply(
+            {**variables, "params": params}, x, mutable="batch_stats"
+        )
+        return compjax.mean(y), new["batch_stats"]
+
+    batches = [X[:3, None], X[3:, None]]
+    _, stats = compjax.evaluate(loss, variables["params"], batches, has_aux=True)
+    assert_close(
+        np.ravel(jax.tree.leaves(stats)),
+        np.array([3, 3.5, 1, np.var(STANDARD_X**2)]),
+        rtol=1e-4,
+    )

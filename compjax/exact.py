@@ -1,0 +1,131 @@
+"""Exact answers for data that is too large for one call."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from compjax import _groups, _regrouping
+from compjax._passes import Passes
+from compjax.estimator import LossFn
+from compjax.state import find_state, replace_state
+
+T = TypeVar("T")
+
+
+def evaluate(
+    loss_fn: LossFn,
+    params: Any,
+    batches: Iterable[Any],
+    *,
+    has_aux: bool = False,
+    check: bool = True,
+    progress: bool = False,
+) -> Any:
+    """Returns ``loss_fn(params, all_data)``, holding a few batches at a time.
+
+    For markers nested L deep it makes L + 1 passes, or L if the outermost mean is
+    marked. Like `jax.jit`, it traces ``loss_fn`` once for each batch shape and reuses
+    that in later calls, so the function must be pure.
+
+    Args:
+        loss_fn: ``loss_fn(params, batch)``, with every mean over examples marked. The
+            outermost one may be unmarked if all batches have the same shape.
+        params: The parameters.
+        batches: An iterable that gives the same data each time. It may be ragged.
+        has_aux: Whether ``loss_fn`` returns ``(loss, aux)``. The ``aux`` returned is
+            that of one batch, at the exact statistics. A `FullNorm` sets its running
+            averages to those statistics.
+        check: Whether to refuse a loss whose value changes when two batches trade
+            rows along their first axis, as an unmarked mean makes it do.
+        progress: Whether to show a bar for each pass. It needs `tqdm`.
+
+    Examples:
+        >>> def variance(w, x):
+        ...     return compjax.moments(w * x)[1]
+        >>> batches = [jnp.array([1.0, 2.0, 3.0]), jnp.array([6.0])]
+        >>> print(f"{compjax.evaluate(variance, 1.0, batches):.2f}")
+        3.50
+    """
+    return _passes(loss_fn, params, batches, has_aux, check, progress).value()
+
+
+def exact_value_and_grad(
+    loss_fn: LossFn,
+    params: Any,
+    batches: Iterable[Any],
+    *,
+    has_aux: bool = False,
+    check: bool = True,
+    progress: bool = False,
+) -> tuple[Any, Any]:
+    """Returns ``jax.value_and_grad(loss_fn)(params, all_data)``, in bounded memory.
+
+    For markers nested L deep it makes 2L + 1 passes, or 2L if the outermost mean is
+    marked. The arguments are those of `evaluate`.
+    """
+    return _passes(loss_fn, params, batches, has_aux, check, progress).value_and_grad()
+
+
+def calibrate(
+    loss_fn: LossFn,
+    params: Any,
+    state: T,
+    batches: Iterable[Any],
+    *,
+    has_aux: bool = False,
+    progress: bool = False,
+) -> T:
+    """Returns ``state`` with the exact statistics at ``params`` as its estimates.
+
+    Use it when the parameters are not those that the estimates followed, as with
+    averaged weights. It makes one pass for each level of nesting. An entry for which
+    the data has no values keeps its estimate. The other arguments are those of
+    `evaluate`.
+
+    Args:
+        state: A `CompositionalState`, or an optax state that holds one.
+    """
+    old = find_state(state)
+    passes = Passes(loss_fn, params, batches, has_aux or old.aux is not None, progress)
+    markers = passes.first.program.markers
+    _groups.check_match(markers, old.estimates)
+
+    estimates = []
+    for marker, estimate, total in zip(
+        markers, old.estimates, passes.statistics(), strict=True
+    ):
+        if not all(jnp.isfinite(part).all() for part in total.value):
+            raise ValueError(
+                f"The {marker} is not finite on this data. Look for NaN or infinite "
+                "values in the parameters and the batches, or mask them with `where=`."
+            )
+        parts = tuple(
+            jnp.where(total.weight > 0, new.astype(kept.dtype), kept)
+            for new, kept in zip(total.value, estimate.parts, strict=True)
+        )
+        estimates.append(estimate.with_parts(parts))
+    return replace_state(state, old._replace(estimates=tuple(estimates)))
+
+
+def _passes(
+    loss_fn: LossFn,
+    params: Any,
+    batches: Iterable[Any],
+    has_aux: bool,
+    check: bool,
+    progress: bool,
+) -> Passes:
+    passes = Passes(loss_fn, params, batches, has_aux, progress)
+    groupings = _regrouping.exchanged(passes.sample) if check else None
+    if groupings and _regrouping.matters(
+        groupings, lambda batches: jax.tree.leaves(passes.over(batches).value())[0]
+    ):
+        raise ValueError(
+            "The loss changes when the rows of two batches are regrouped, so its "
+            "full-data value cannot be found batch by batch. A mean over examples is "
+            "unmarked (compjax.diagnose gives the line), or the loss pairs rows. If "
+            "the first axis of a batch is not its examples, pass check=False."
+        )
+    return passes
