@@ -3,6 +3,7 @@
 import importlib
 from types import ModuleType
 
+from compjax import losses
 from compjax.diagnosis import Diagnosis, diagnose
 from compjax.estimator import GradientEstimator, gradient_estimator
 from compjax.exact import calibrate, evaluate, exact_value_and_grad
@@ -29,6 +30,7 @@ __all__ = [
     "find_state",
     "gradient_estimator",
     "logmeanexp",
+    "losses",
     "mcsgd",
     "mean",
     "moments",

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 
@@ -58,6 +59,22 @@ def everywhere(condition: jax.Array, axes: Names) -> jax.Array:
 def average(tree: T, axes: Names) -> T:
     """`lax.pmean`, also over no axes."""
     return lax.pmean(tree, axes) if axes else tree
+
+
+def gather(x: jax.Array, axes: Names) -> jax.Array:
+    """Stacks the shards' arrays along a new first axis.
+
+    It is a sum of zero-padded arrays, whose result every JAX knows to be replicated.
+    """
+    if not axes:
+        return x[None]
+    slots = jnp.arange(lax.axis_size(axes)) == lax.axis_index(axes)
+    return lax.psum(jnp.where(slots.reshape(-1, *[1] * x.ndim), x[None], 0), axes)
+
+
+def own(x: jax.Array, axes: Names) -> jax.Array:
+    """The inverse of `gather`."""
+    return x[lax.axis_index(axes)] if axes else x.squeeze(0)
 
 
 def replicate(x: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from compjax._interpreter import Body, Marker, Program, scan_layout, source_line, walk
-from compjax._primitive import SCOPE
+from compjax._primitive import SCOPE, unpack
 
 # Operations whose derivative does not depend on their operands. One left out only
 # means that a cotangent is averaged when it need not be.
@@ -75,10 +75,11 @@ def analyse(program: Program, params: Any, batch: Any, depth: bool = False) -> A
                 for v in eqn.outvars
             ]
         if isinstance(site, Marker):
-            counted[site.index] = operands[-1].rows
+            counted[site.index] = (unpack(operands, site.tag)[1] or _Flow()).rows
             flow = _through(name, operands)
             reached = flow.reached | 1 << site.index
-            flow = flow._replace(rows=0, reached=reached, depth=flow.depth + depth)
+            rows = 0 if site.tag.size is None else flow.rows
+            flow = flow._replace(rows=rows, reached=reached, depth=flow.depth + depth)
             depths.add(flow.depth)
             return [flow] * site.parts
         if name == "cond":  # The predicate counts as an operand of all that it guards.

@@ -52,10 +52,12 @@ class Group:
 
 
 def group(estimates: Sequence[Estimate]) -> list[Group]:
-    """Partitions estimates into groups, in the order of their first members."""
+    """Groups all estimates but tables, in the order of their first members."""
     groups: dict[Any, Group] = {}
     for index, estimate in enumerate(estimates):
         form, array = estimate.form, estimate.parts[0]
+        if form.table:
+            continue
         entries = math.prod(array.shape[form.lanes :])
         key = index if form.own_rate else (form.kind, form.masked, entries, array.dtype)
         members = groups.setdefault(key, Group(form, {}))
@@ -66,7 +68,13 @@ def group(estimates: Sequence[Estimate]) -> list[Group]:
 def _form(marker: Marker) -> Form:
     tag = marker.tag
     lanes = len(marker.loops) + tag.lanes
-    return Form(tag.kind, tag.masked, lanes, own_rate=tag.rate is not None)
+    return Form(
+        tag.kind,
+        tag.masked,
+        lanes,
+        own_rate=tag.rate is not None,
+        table=tag.size is not None,
+    )
 
 
 def blank_estimate(marker: Marker) -> Estimate:
@@ -109,6 +117,6 @@ def check_shape(marker: Marker, estimate: Estimate) -> None:
         raise ValueError(
             f"The {marker} has shape {marker.shape}, but its estimate has shape "
             f"{shape}. Most likely the marker keeps the batch axis: include that axis "
-            "in `axis=`, or use jnp.mean for a mean within each example. Otherwise the "
-            "state belongs to another loss."
+            "in `axis=`, use jnp.mean for a mean within each example, or pass index= "
+            "for a table. Otherwise the state belongs to another loss."
         )

@@ -17,7 +17,7 @@ from jax import lax
 from jax.extend import core, source_info_util
 from jax.sharding import PartitionSpec
 
-from compjax._primitive import Tag, marker_p
+from compjax._primitive import Tag, marker_p, unpack
 from compjax._statistics import Parts
 
 
@@ -46,7 +46,9 @@ class Marker:
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the marker's estimate."""
-        return self.loops + self.local_shape
+        if self.tag.size is None:
+            return self.loops + self.local_shape
+        return (*self.loops, self.tag.size, *self.local_shape[1:])
 
     def __str__(self) -> str:
         name = "" if self.tag.name is None else f" {self.tag.name!r}"
@@ -70,8 +72,8 @@ class Body:
     span: range
 
 
-Handler = Callable[[Marker, Any, Parts, jax.Array | None], tuple[Parts, Any]]
-"""``handler(marker, given, statistic, weight) -> (replacement, result)``."""
+Handler = Callable[[Marker, Any, Parts, Any, Any], tuple[Parts, Any]]
+"""``handler(marker, given, statistic, weight, ids) -> (replacement, result)``."""
 
 _Trees = dict[int, Any]  # A pytree for each marker, by index.
 
@@ -301,10 +303,10 @@ def _run(
                 outputs = eqn.primitive.bind(*operands, **params)
                 return outputs if eqn.primitive.multiple_results else [outputs]
             if isinstance(site, Marker):
-                weight = jnp.asarray(operands.pop()) if site.tag.masked else None
-                statistic = tuple(map(jnp.asarray, operands))
-                given, _ = slots[site.index]
-                outputs, results[site.index] = handler(site, given, statistic, weight)
+                seen = unpack([jnp.asarray(x) for x in operands], site.tag)
+                outputs, results[site.index] = handler(
+                    site, slots[site.index][0], *seen
+                )
                 return outputs
             calls = [functools.partial(_run, handler, inner) for inner in site]
             within = {index: slots[index] for inner in site for index in inner.span}

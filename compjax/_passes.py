@@ -49,6 +49,13 @@ class Kernel:
     def __init__(self, loss_fn: LossFn, has_aux: bool, params: Any, batch: Any) -> None:
         with exact_statistics(True):
             self.program = trace_loss(loss_fn, params, batch, has_aux)
+        for marker in self.program.markers:
+            if marker.tag.size is not None:
+                raise ValueError(
+                    f"The {marker} has index=, so it pairs rows within a batch, and "
+                    "passes would never see pairs across batches. Call the loss once "
+                    "on all the data instead."
+                )
         self.analysis = _dependence.analyse(self.program, params, batch, depth=True)
         self.estimates = list(map(_groups.blank_estimate, self.program.markers))
         self.nothing = list(map(_nothing, self.program.markers))
@@ -58,7 +65,9 @@ class Kernel:
     def _run(
         self, params: Any, batch: Any, values: list[Parts]
     ) -> tuple[Any, list[Total]]:
-        def handler(marker: Marker, value: Parts, statistic: Parts, weight: Any) -> Any:
+        def handler(
+            marker: Marker, value: Parts, statistic: Parts, weight: Any, _: None
+        ) -> Any:
             role = self.analysis.roles[marker.index]
             if weight is None:
                 weight = jnp.full(marker.local_shape, role.total, marker.dtype)

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core, source_info_util
 from jax.interpreters import ad, batching, mlir
 
@@ -24,10 +25,11 @@ class Tag:
         kind: How the statistic is averaged.
         total: The number of values behind each entry, selected or not. None when
             the marker cannot know it.
-        masked: Whether a last operand counts the selected values.
+        masked: Whether an operand after the statistic counts the selected values.
         name: The user's name for the marker.
         rate: The marker's own rate, if it has one.
         axis_names: The named axes that the statistic is already pooled over.
+        size: For a table, its number of rows. The last operand then holds row ids.
         lanes: The number of leading axes that `jax.vmap` added.
         differentiated: Whether a derivative was taken through the marker.
     """
@@ -38,6 +40,7 @@ class Tag:
     name: str | None
     rate: Rate | None
     axis_names: tuple[Hashable, ...]
+    size: int | None = None
     lanes: int = 0
     differentiated: bool = False
 
@@ -49,14 +52,24 @@ marker_p = core.Primitive("compjax_marker")
 marker_p.multiple_results = True
 
 
-def mark(statistic: Parts, weight: jax.Array | None, tag: Tag) -> Parts:
+def mark(
+    statistic: Parts, weight: jax.Array | None, ids: jax.Array | None, tag: Tag
+) -> Parts:
     """Returns ``statistic``, unless a compjax transformation replaces it."""
-    counts = () if weight is None else (jax.lax.stop_gradient(weight),)
-    return tuple(marker_p.bind(*statistic, *counts, tag=tag))
+    extras = jax.tree.leaves(jax.lax.stop_gradient((weight, ids)))
+    return tuple(marker_p.bind(*statistic, *extras, tag=tag))
+
+
+def unpack(operands: Sequence[Any], tag: Tag) -> tuple[Parts, Any, Any]:
+    """The arguments of `mark`, from the primitive's operands."""
+    rest = list(operands)
+    ids = None if tag.size is None else rest.pop()
+    weight = rest.pop() if tag.masked else None
+    return tuple(rest), weight, ids
 
 
 def _identity(*operands: Any, tag: Tag) -> list[Any]:
-    return list(operands[:-1] if tag.masked else operands)
+    return list(unpack(operands, tag)[0])
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, tag: Tag) -> Any:
@@ -70,12 +83,25 @@ def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[Any], *, tag: Tag)
     if all(dim is None for dim in dims):
         outputs = marker_p.bind(*operands, tag=tag)
         return outputs, [None] * len(outputs)
-    operands = [
-        batching.bdim_at_front(x, dim, axis.size, mesh_axis=axis.explicit_mesh_axis)
-        for x, dim in zip(operands, dims, strict=True)
-    ]
-    tag = dataclasses.replace(tag, lanes=tag.lanes + 1)
-    outputs = marker_p.bind(*operands, tag=tag)
+    shared_ids = dims[-1] is None
+    ids, operands = (
+        operands[-1],
+        [
+            batching.bdim_at_front(x, dim, axis.size, mesh_axis=axis.explicit_mesh_axis)
+            for x, dim in zip(operands, dims, strict=True)
+        ],
+    )
+    if tag.size is None:  # Each lane has its own estimate.
+        tag = dataclasses.replace(tag, lanes=tag.lanes + 1)
+        outputs = marker_p.bind(*operands, tag=tag)
+    elif shared_ids:  # Each lane has its own column of the table.
+        columns = [jnp.moveaxis(x, 0, -1) for x in operands[:-1]]
+        outputs = [
+            jnp.moveaxis(x, -1, 0) for x in marker_p.bind(*columns, ids, tag=tag)
+        ]
+    else:  # The lanes bring more rows of one table.
+        rows = [jax.lax.collapse(x, 0, 2) for x in operands]
+        outputs = [x.reshape(operands[0].shape) for x in marker_p.bind(*rows, tag=tag)]
     return outputs, [0] * len(outputs)
 
 

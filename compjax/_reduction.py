@@ -1,11 +1,14 @@
 """Reduces a batch to a statistic with ordinary `jnp` code, and marks the result."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -13,7 +16,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from compjax import _axes, _rates, _statistics
 from compjax._primitive import SCOPE, Tag, mark
 from compjax._rates import Rate
-from compjax._statistics import LogMeanExp, Mean, Moments, Parts
+from compjax._statistics import LogMeanExp, Mean, Moments, Parts, pool_by_count
 
 Axis = int | Sequence[int] | None
 
@@ -24,6 +27,8 @@ class Options(NamedTuple):
     name: str | None = None
     rate: Rate | None = None
     axis_name: Hashable | None = None
+    ids: ArrayLike | None = None
+    size: int | None = None
     groups: Any = None
 
 
@@ -135,15 +140,55 @@ def pool_and_mark(
     options: Options,
 ) -> tuple[Parts, jax.Array | None]:
     """Pools a statistic over the named axes, and passes it through the primitive."""
-    name, rate, axis_name, groups = options
+    name, rate, axis_name, index, size, groups = options
     if name is not None and not isinstance(name, str):
         raise TypeError(f"A marker's name must be a string, but got {name!r}.")
     names = _axes.names(axis_name)
-    if not groups:
-        names = tuple(dict.fromkeys(names + _axes.split_over.value))
-    if names:
-        statistic, weight = _statistics.pool(kind, statistic, weight, names, groups)
-        total = total and total * (len(groups[0]) if groups else lax.axis_size(names))
-    pooled = () if groups else names
+    pooled = () if groups else tuple(dict.fromkeys(names + _axes.split_over.value))
     tag = Tag(kind, total, weight is not None, name, _rates.static(rate), pooled)
-    return mark(statistic, weight, tag), weight
+    if index is not None or size is not None:
+        return _mark_rows(statistic, weight, index, size, tag), weight
+
+    if names or pooled:
+        over: dict[str, Any] = {
+            "axis_name": pooled or names,
+            "axis_index_groups": groups,
+        }
+        add, average, largest = (
+            functools.partial(f, **over) for f in (lax.psum, lax.pmean, lax.pmax)
+        )
+        if weight is None:
+            statistic = kind.pool(statistic, average, largest)
+        else:
+            statistic, weight = pool_by_count(kind, statistic, weight, add, largest)
+        shards = len(groups[0]) if groups else lax.axis_size(pooled)
+        tag = dataclasses.replace(tag, total=total and total * shards)
+    return mark(statistic, weight, None, tag), weight
+
+
+def _mark_rows(
+    statistic: Parts, weight: jax.Array | None, index: Any, size: Any, tag: Tag
+) -> Parts:
+    """Marks a statistic whose leading axes are rows of a table."""
+    if index is None or not isinstance(size, int | np.integer) or not 0 < size < 2**31:
+        raise ValueError(
+            "A table needs both index=, the batch's ids, and size=, the number of ids "
+            f"as a Python int from 1 to 2**31 - 1. Got size={size} and index={index}."
+        )
+    ids, shape = jnp.asarray(index), statistic[0].shape
+    if not jnp.issubdtype(ids.dtype, jnp.integer) or ids.shape != shape[: ids.ndim]:
+        raise ValueError(
+            f"index must hold one integer for each row of the statistic, of shape "
+            f"{shape}, but has shape {ids.shape} and type {ids.dtype}. Average over "
+            "the other axes only, as in mean(x, axis=1, index=ids, size=n)."
+        )
+    if ids.dtype.itemsize < 4:
+        ids = ids.astype(jnp.int32)  # A narrow type could not be compared with size.
+
+    def to_rows(x: jax.Array) -> jax.Array:
+        return lax.collapse(_axes.gather(x, tag.axis_names), 0, ids.ndim + 1)
+
+    tag = dataclasses.replace(tag, size=int(size))
+    statistic, weight, ids = jax.tree.map(to_rows, (statistic, weight, ids))
+    marked = mark(statistic, weight, ids, tag)
+    return tuple(_axes.own(x.reshape(-1, *shape), tag.axis_names) for x in marked)

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -89,7 +88,7 @@ class LogMeanExp(Mean):
         return (jnp.where(gain >= 1, seen[0], jnp.where(gain == 0, old[0], mixed)),)
 
     def pool(self, seen: Parts, average: Average, largest: Average) -> Parts:
-        return (log_average_exp(seen[0], largest(seen[0]), average),)
+        return (log_average_exp(seen[0], largest(lax.stop_gradient(seen[0])), average),)
 
     def linearize(self, seen: Parts, estimate: Parts) -> Parts:
         return (jnp.exp(seen[0] - estimate[0]),)
@@ -141,32 +140,12 @@ class Moments(Mean):
         return shift / deviation, (spread - old[1]) / square
 
 
-def pool(
-    kind: Mean,
-    seen: Parts,
-    weight: jax.Array | None,
-    axis_name: object,
-    groups: Any = None,
-) -> tuple[Parts, jax.Array | None]:
-    """Combines the statistics along a named axis, each weighted by its count.
-
-    ``weight`` is None when every shard counted all of its entries. ``groups`` is
-    the ``axis_index_groups`` of `jax.lax.psum`.
-    """
-    over: dict[str, Any] = {"axis_name": axis_name, "axis_index_groups": groups}
-
-    def largest(x: jax.Array) -> jax.Array:
-        return lax.pmax(lax.stop_gradient(x), **over)
-
-    if weight is None:
-        return kind.pool(seen, lambda x: lax.pmean(x, **over), largest), None
-
-    total = lax.psum(weight, **over)
-
-    def average(x: jax.Array) -> jax.Array:
-        return divide(lax.psum(weight * x, **over), total)
-
-    if isinstance(kind, LogMeanExp):  # An empty shard's 0 must not set the shift.
+def pool_by_count(
+    kind: Mean, seen: Parts, weight: jax.Array, add: Average, largest: Average
+) -> tuple[Parts, jax.Array]:
+    """Combines statistics of ``weight`` values each, given reductions across them."""
+    total = add(weight)
+    if isinstance(kind, LogMeanExp):  # The 0 of an empty one must not set the shift.
         seen = (jnp.where(weight > 0, seen[0], -jnp.inf),)
-    pooled = kind.pool(seen, average, largest)
+    pooled = kind.pool(seen, lambda x: divide(add(weight * x), total), largest)
     return tuple(jnp.where(total > 0, part, 0) for part in pooled), total

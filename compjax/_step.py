@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from compjax import _axes, _groups, _rates, _trackers
+from compjax import _axes, _groups, _rates, _tables, _trackers
 from compjax._dependence import Role
 from compjax._interpreter import Marker, Program
 from compjax._rates import Rate
@@ -65,8 +65,15 @@ def step(
         prepared.append((group, tracker, prior, rate))
         priors.update(group.split(prior))
 
-    ordered = [priors[index] for index in range(len(values))]
-    output, grads, seen, cotangents = _differentiate(plan, ordered, params, batch)
+    tables = {}
+    for index, table in state.tables_by_marker().items():
+        if (rate := fixed(plan.rates[index], table.memory.dtype)) is not None:
+            table = table._replace(current_rate=jnp.full_like(table.current_rate, rate))
+        tables[index] = table, values[index]
+
+    output, grads, seen, cotangents = _differentiate(
+        plan, priors, tables, params, batch
+    )
 
     finite = [jnp.isfinite(g).all() for g in jax.tree.leaves(grads)]
     sound = functools.reduce(jnp.logical_and, finite, jnp.array(True))
@@ -89,6 +96,13 @@ def step(
         for index, parts in group.split(value).items():
             parts = tuple(part.reshape(values[index][0].shape) for part in parts)
             estimates[index] = estimates[index].with_parts(parts)
+    new_tables = []
+    for index, (table, value) in tables.items():
+        tune = _rates.is_auto(plan.rates[index])
+        value, table = _tables.update(table, value, seen[index], tune)
+        estimates[index] = estimates[index].with_parts(value)
+        new_tables.append(table)
+        skipped |= seen[index].bad_values.any()
 
     patience = jnp.where(state.started, 0, _PATIENCE)
     patience = jnp.where(singular, _PATIENCE_AT_ZERO, patience)
@@ -96,6 +110,7 @@ def step(
     state = state._replace(
         estimates=tuple(estimates),
         trackers=tuple(trackers),
+        tables=tuple(new_tables),
         steps=optax.safe_increment(state.steps),
         skipped=_trackers.count(state.skipped, skipped),
         withheld=_trackers.count(state.withheld, withhold),
@@ -106,56 +121,51 @@ def step(
 
 
 def _differentiate(
-    plan: Plan, priors: Sequence[Prior], params: Any, batch: Any
-) -> tuple[Any, Any, list[Observation], list[Parts]]:
+    plan: Plan,
+    priors: dict[int, Prior],
+    tables: dict[int, Any],
+    params: Any,
+    batch: Any,
+) -> tuple[Any, Any, list[Any], dict[int, Parts]]:
     """Returns the loss's output, its gradient, and what each marker saw both ways."""
 
     def handler(
-        marker: Marker, given: Any, statistic: Parts, weight: jax.Array | None
-    ) -> tuple[Parts, Any]:
-        (prior, probe), role = given, plan.roles[marker.index]
-        # Averaging a cotangent that only depends on estimates would make it lag twice.
-        automatic = (
-            _rates.is_auto(plan.rates[marker.index]) and plan.adjoint_rate is None
-        )
-        like = prior.value[0]
-
-        def rows(x: jax.Array) -> jax.Array:
-            return _axes.replicate(x).reshape(like.shape).astype(like.dtype)
-
-        total = jnp.full((*like.shape[:-1], 1), role.total, like.dtype)
-        weight = total if weight is None else rows(weight)
-        seen = Observation(tuple(map(rows, statistic)), weight, total)
-        estimate, term = _trackers.substitute(
-            prior,
-            probe,
-            seen if role.differentiable else lax.stop_gradient(seen),
-            kind=marker.tag.kind,
-            masked=marker.tag.masked,
-            averaged=role.noisy or not automatic,
-        )
+        marker: Marker, given: Any, statistic: Parts, weight: Any, ids: Any
+    ) -> Any:
+        seen = jax.tree.map(_axes.replicate, (statistic, weight, ids))
+        if not plan.roles[marker.index].differentiable:
+            seen = lax.stop_gradient(seen)
+        track = _track_statistic if ids is None else _track_rows
+        estimate, observation, term = track(plan, marker, given, *seen)
         estimate = tuple(
             _axes.shard_like(new.reshape(old.shape).astype(old.dtype), old)
             for new, old in zip(estimate, statistic, strict=True)
         )
-        return estimate, (lax.stop_gradient(seen), term)
+        return estimate, (lax.stop_gradient(observation), term)
 
-    def blank(prior: Prior) -> Any:
+    def blank(marker: Marker) -> Any:
+        if marker.index in tables:
+            value, rows = tables[marker.index][1], marker.local_shape[0]
+            return _tables.no_visit(value, len(marker.loops), rows), None
+        prior = priors[marker.index]
         column = prior.rate[..., :1]
-        seen = Observation(prior.value, prior.mass, column)
-        return optax.tree.zeros_like((seen, column))
+        return optax.tree.zeros_like(
+            (Observation(prior.value, prior.mass, column), column)
+        )
 
-    def objective(params: Any, probes: Sequence[Parts]) -> tuple[jax.Array, Any]:
-        given = list(zip(priors, probes, strict=True))
-        blanks = [blank(prior) for prior in priors]
-        output, results = plan.program.run(handler, given, blanks, params, batch)
+    def objective(params: Any, probes: dict[int, Parts]) -> tuple[jax.Array, Any]:
+        markers = plan.program.markers
+        given = [tables.get(i) or (priors[i], probes[i]) for i in range(len(markers))]
+        output, results = plan.program.run(
+            handler, given, list(map(blank, markers)), params, batch
+        )
         leaves = jax.tree.leaves(output)
         total = loss = _axes.average_varying(jnp.asarray(leaves[0]), plan.axes)
-        for _, term in results:
+        for term in jax.tree.leaves([term for _, term in results]):
             total += term.sum().astype(loss.dtype)
         return total, (loss, leaves[1:], [seen for seen, _ in results])
 
-    probes = [optax.tree.zeros_like(prior.value) for prior in priors]
+    probes = {i: optax.tree.zeros_like(prior.value) for i, prior in priors.items()}
     gradient = jax.grad(objective, argnums=(0, 1), has_aux=True)
     derivatives, (loss, aux, seen) = gradient(params, probes)
     loss, (grads, cotangents) = _axes.average(
@@ -163,3 +173,44 @@ def _differentiate(
     )
     output = jax.tree.unflatten(jax.tree.structure(plan.program.output), [loss, *aux])
     return output, grads, seen, cotangents
+
+
+def _track_statistic(
+    plan: Plan, marker: Marker, given: Any, statistic: Parts, weight: Any, ids: Any
+) -> tuple[Parts, Any, Any]:
+    """An ordinary marker's estimate, its observation, and its term of the loss."""
+    (prior, probe), role = given, plan.roles[marker.index]
+    like = prior.value[0]
+
+    def rows(x: jax.Array) -> jax.Array:
+        return x.reshape(like.shape).astype(like.dtype)
+
+    total = jnp.full((*like.shape[:-1], 1), role.total, like.dtype)
+    seen = Observation(
+        tuple(map(rows, statistic)), total if weight is None else rows(weight), total
+    )
+    # Averaging a cotangent that only depends on estimates would make it lag twice.
+    automatic = _rates.is_auto(plan.rates[marker.index]) and plan.adjoint_rate is None
+    estimate, term = _trackers.substitute(
+        prior,
+        probe,
+        seen,
+        kind=marker.tag.kind,
+        masked=marker.tag.masked,
+        averaged=role.noisy or not automatic,
+    )
+    return estimate, seen, term
+
+
+def _track_rows(
+    plan: Plan, marker: Marker, given: Any, statistic: Parts, weight: Any, ids: Any
+) -> tuple[Parts, Any, Any]:
+    """The same for a table, which has no term."""
+    table, value = given
+    if weight is None:
+        weight = jnp.full(marker.local_shape, plan.roles[marker.index].total)
+    statistic, weight = optax.tree.cast((statistic, weight), table.memory.dtype)
+    estimate, visit = _tables.substitute(
+        table, value, statistic, weight, ids, kind=marker.tag.kind
+    )
+    return estimate, visit, None

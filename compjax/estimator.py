@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from compjax import _axes, _dependence, _groups, _rates, _step, _trackers
+from compjax import _axes, _dependence, _groups, _rates, _step, _tables, _trackers
 from compjax._interpreter import Marker, Program
 from compjax._rates import Rate
 from compjax._statistics import Moments
@@ -109,6 +109,11 @@ def gradient_estimator(
                 _trackers.init(group.stack(values), group.form.masked)
                 for group in _groups.group(estimates)
             ),
+            tables=tuple(
+                _tables.init(e.parts[0], e.form.lanes)
+                for e in estimates
+                if e.form.table
+            ),
             steps=jnp.zeros((), jnp.int32),
             skipped=jnp.zeros((), jnp.int32),
             withheld=jnp.zeros((), jnp.int32),
@@ -182,6 +187,8 @@ def _default_warmup(
     steps = [
         math.ceil(_rates.ENOUGH_VALUES / max(role.total, 1)) - 1
         for marker, role, rate in zip(markers, roles, rates, strict=True)
-        if isinstance(marker.tag.kind, Moments) and _rates.is_auto(rate)
+        if isinstance(marker.tag.kind, Moments)
+        and _rates.is_auto(rate)
+        and not marker.tag.size
     ]
     return max(steps, default=0)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from compjax import _groups
+from compjax import _axes, _groups, _tables
 from compjax._interpreter import Marker, Program
 from compjax._statistics import Parts
 from compjax.state import Estimate, find_state
@@ -21,7 +21,8 @@ def with_estimates(fn: Callable[P, T], state: Any) -> Callable[P, T]:
     """Returns ``fn`` with each marker replaced by the estimate of the same name.
 
     Use it for inference, where a prediction must not depend on the rest of its
-    batch. The estimates are constants, and nothing is updated.
+    batch. The estimates are constants, and nothing is updated. A table gives 0 for
+    a row that was never visited, and NaN for an id out of range.
 
     Args:
         fn: Any function that returns arrays. Every marker in it needs a name.
@@ -46,16 +47,23 @@ def with_estimates(fn: Callable[P, T], state: Any) -> Callable[P, T]:
                 f"marker the same name= as in the loss. The state has {sorted(named)}."
             )
         estimate = named[marker.tag.name]
-        if type(estimate.form.kind) is not type(marker.tag.kind):
+        sort = type(marker.tag.kind), marker.tag.size is not None
+        if (type(estimate.form.kind), estimate.form.table) != sort:
             raise ValueError(
-                f"The {marker} has the name of a {estimate.form.kind} marker in the "
+                f"The {marker} has the name of a {estimate.form} in the "
                 "state. Use the same kind of marker as in the loss."
             )
         _groups.check_shape(marker, estimate)
         return tuple(jnp.asarray(part, marker.dtype) for part in estimate.parts)
 
-    def handler(marker: Marker, given: Parts, *_: Any) -> tuple[Parts, None]:
-        return given, None
+    def handler(
+        marker: Marker, given: Parts, statistic: Parts, _: Any, ids: Any
+    ) -> Any:
+        if ids is not None:
+            given = tuple(
+                _tables.read(part, _axes.replicate(ids), jnp.nan) for part in given
+            )
+        return tuple(map(_axes.shard_like, given, statistic)), None
 
     @functools.wraps(fn)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -66,7 +74,7 @@ def with_estimates(fn: Callable[P, T], state: Any) -> Callable[P, T]:
     return wrapped
 
 
-class _Table(str):
+class _Text(str):
     """Text that a notebook or a prompt shows as it is printed."""
 
     __repr__ = str.__str__
@@ -98,7 +106,8 @@ def summary(state: Any) -> str:
             "summary needs the concrete state of one run. Call it outside `jit`, and "
             "pick a lane of a vmapped state with jax.tree.map(lambda x: x[i], state)."
         )
-    rates = {}
+    tables = state.tables_by_marker()
+    rates = {i: jax.tree.leaves(t.current_rate)[0] for i, t in tables.items()}
     groups = _groups.group(state.estimates)
     for group, tracker in zip(groups, state.trackers, strict=True):
         (rate,) = jax.tree.leaves(tracker.tuner.current_rate)
@@ -112,7 +121,10 @@ def summary(state: Any) -> str:
         f"steps: {steps} in all, {skipped} skipped (statistic not finite), "
         f"{withheld} with a withheld gradient"
     )
-    return _Table("\n".join(lines))
+    for index, table in tables.items():
+        if bad := np.sum(jax.tree.leaves(table.bad_ids)):
+            lines.append(f"{rows[index + 1][0]}: {bad} ids out of range were ignored")
+    return _Text("\n".join(lines))
 
 
 def _row(estimate: Estimate, rate: jax.Array) -> tuple[str, str, str, str, str]:

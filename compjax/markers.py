@@ -37,6 +37,8 @@ def mean(
     name: str | None = None,
     rate: Rate | None = None,
     axis_name: Hashable | None = None,
+    index: ArrayLike | None = None,
+    size: int | None = None,
 ) -> jax.Array:
     """Marks a mean over the data set.
 
@@ -50,6 +52,9 @@ def mean(
         rate: A rate for this marker, in place of the transformation's.
         axis_name: A `jax.vmap` or `jax.shard_map` axis, bound inside the loss, to
             average over as well. A tuple names several.
+        index: For a mean that each example has of its own: the batch's ids, one for
+            each leading entry of the result. The marker then keeps a table.
+        size: The table's number of rows. Ids run from 0 to ``size - 1``.
 
     Returns:
         What `jax.numpy.mean` returns, but 0 where nothing is selected.
@@ -59,7 +64,7 @@ def mean(
         >>> print(compjax.mean(x), compjax.mean(x, where=x < 3))
         3.0 1.5
     """
-    options = Options(name, rate, axis_name)
+    options = Options(name, rate, axis_name, index, size)
     (value,), _ = reduce(Mean(), x, axis, where, keepdims, options)
     return value.astype(inexact(x))
 
@@ -73,6 +78,8 @@ def logmeanexp(
     name: str | None = None,
     rate: Rate | None = None,
     axis_name: Hashable | None = None,
+    index: ArrayLike | None = None,
+    size: int | None = None,
 ) -> jax.Array:
     """Marks ``log(mean(exp(x)))`` over the data set, tracked in the log domain.
 
@@ -82,7 +89,7 @@ def logmeanexp(
         >>> print(f"{compjax.logmeanexp(jnp.array([100.0, 99.0])):.4f}")
         99.6201
     """
-    options = Options(name, rate, axis_name)
+    options = Options(name, rate, axis_name, index, size)
     (value,), _ = reduce(LogMeanExp(), x, axis, where, keepdims, options)
     return value.astype(inexact(x))
 
@@ -97,6 +104,8 @@ def moments(
     name: str | None = None,
     rate: Rate | None = None,
     axis_name: Hashable | None = None,
+    index: ArrayLike | None = None,
+    size: int | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Marks a mean and a population variance over the data set.
 
@@ -114,7 +123,7 @@ def moments(
         >>> print(*compjax.moments(jnp.array([1.0, 2.0, 3.0, 6.0])))
         3.0 3.5
     """
-    options = Options(name, rate, axis_name)
+    options = Options(name, rate, axis_name, index, size)
     (centre, variance), _ = reduce(Moments(epsilon), x, axis, where, keepdims, options)
     return centre, variance
 
@@ -128,6 +137,8 @@ def standardize(
     name: str | None = None,
     rate: Rate | None = None,
     axis_name: Hashable | None = None,
+    index: ArrayLike | None = None,
+    size: int | None = None,
 ) -> jax.Array:
     """Full Normalization: ``(x - mean) / sqrt(variance + epsilon)`` over the data set.
 
@@ -150,6 +161,8 @@ def standardize(
         name=name,
         rate=rate,
         axis_name=axis_name,
+        index=index,
+        size=size,
     )
     return normalize(x, centre, variance, epsilon, where).astype(inexact(x))
 
@@ -161,6 +174,8 @@ def track(
     name: str | None = None,
     rate: Rate | None = None,
     axis_name: Hashable | None = None,
+    index: ArrayLike | None = None,
+    size: int | None = None,
 ) -> jax.Array:
     """Marks an array that is already an average over ``count`` rows of the batch.
 
@@ -193,7 +208,7 @@ def track(
         total = None
         weight = broadcast("count", count, value.shape).astype(value.dtype)
         value = jnp.where(weight > 0, value, 0)
-    options = Options(name, rate, axis_name)
+    options = Options(name, rate, axis_name, index, size)
     (value,), _ = pool_and_mark(Mean(), (value,), weight, total, options)
     return value.astype(inexact(statistic))
 

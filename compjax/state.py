@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 
 from compjax._statistics import Mean, Parts
+from compjax._tables import Table
 from compjax._trackers import Tracker
 
 T = TypeVar("T")
@@ -23,15 +24,18 @@ class Form:
         masked: Whether each entry has its own count.
         lanes: The number of leading axes that come from `scan` and `vmap`.
         own_rate: Whether the marker was given a rate.
+        table: Whether it has a row for each example, after those leading axes.
     """
 
     kind: Mean
     masked: bool
     lanes: int
     own_rate: bool
+    table: bool
 
     def __str__(self) -> str:
         extras = ["a mask"] * self.masked + ["its own rate"] * self.own_rate
+        extras += ["a table"] * self.table
         extras += [f"{self.lanes} mapped or scanned axes"] * bool(self.lanes)
         extras += [f"{k}={v}" for k, v in dataclasses.asdict(self.kind).items()]
         return f"{self.kind} with {', '.join(extras)}" if extras else str(self.kind)
@@ -71,6 +75,7 @@ class CompositionalState(NamedTuple):
     Attributes:
         estimates: One `Estimate` for each marker, in the order of tracing.
         trackers: Adjoints, counts and rates, stacked over markers of one form.
+        tables: The same for each marker with ``index=``, and its count of bad ids.
         steps: The number of steps so far.
         skipped: The number of steps in which some statistic was not finite.
         withheld: The number of non-finite gradients replaced by zeros at the start.
@@ -81,12 +86,18 @@ class CompositionalState(NamedTuple):
 
     estimates: tuple[Estimate, ...]
     trackers: tuple[Tracker, ...]
+    tables: tuple[Table, ...]
     steps: jax.Array
     skipped: jax.Array
     withheld: jax.Array
     started: jax.Array
     loss: Any = None
     aux: Any = None
+
+    def tables_by_marker(self) -> dict[int, Table]:
+        """The `tables`, by the position of their estimates."""
+        positions = [i for i, e in enumerate(self.estimates) if e.form.table]
+        return dict(zip(positions, self.tables, strict=True))
 
 
 def _is_state(node: Any) -> bool:

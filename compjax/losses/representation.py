@@ -1,0 +1,83 @@
+"""Self-supervised objectives on the statistics of embeddings."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from compjax.losses._inputs import prepare
+from compjax.markers import logmeanexp, mean, moments, standardize, track
+
+
+def _product(a: jax.Array, b: jax.Array, where: jax.Array | None) -> jax.Array:
+    """The marked mean of the rows' outer products."""
+    if where is None:
+        return track(a.T @ b / len(a), len(a))
+    count = where[:, 0].sum()
+    return track(jnp.where(where, a, 0).T @ b / jnp.maximum(count, 1), count)
+
+
+def _off_diagonal(matrix: jax.Array) -> jax.Array:
+    return jnp.sum(matrix**2, where=~jnp.eye(len(matrix), dtype=bool))
+
+
+def barlow_twins(
+    a: ArrayLike,
+    b: ArrayLike,
+    redundancy: float = 5e-3,
+    *,
+    epsilon: float = 1e-5,
+    where: ArrayLike | None = None,
+) -> jax.Array:
+    """``sum((1 - C_ii) ** 2) + redundancy * sum(C_ij ** 2 for i != j)``.
+
+    ``C`` is the cross-correlation of two views' embeddings, each of shape
+    ``(examples, features)``. After Zbontar et al. (2021).
+    """
+    where, a, b = prepare(where, 2, a=a, b=b)
+    a, b = (standardize(z, 0, where=where, epsilon=epsilon) for z in (a, b))
+    correlation = _product(a, b, where)
+    return jnp.sum((1 - jnp.diag(correlation)) ** 2) + redundancy * _off_diagonal(
+        correlation
+    )
+
+
+def vicreg(
+    a: ArrayLike,
+    b: ArrayLike,
+    invariance: float = 25.0,
+    variance: float = 25.0,
+    covariance: float = 1.0,
+    *,
+    epsilon: float = 1e-4,
+    where: ArrayLike | None = None,
+) -> jax.Array:
+    """The weighted sum of VICReg's three terms, after Bardes et al. (2022).
+
+    Invariance is ``mean((a - b) ** 2)`` over all entries. Variance is the mean of
+    ``relu(1 - sqrt(var + epsilon))`` over features and views. Covariance is the sum
+    of both views' squared off-diagonal covariances, over the number of features.
+    """
+    where, a, b = prepare(where, 2, a=a, b=b)
+    loss = invariance * mean((a - b) ** 2, where=where)
+    for z in (a, b):
+        centre, spread = moments(z, 0, where=where, epsilon=epsilon)
+        loss += variance / 2 * jnp.mean(jax.nn.relu(1 - jnp.sqrt(spread + epsilon)))
+        centred = z - centre[None]
+        loss += (
+            covariance * _off_diagonal(_product(centred, centred, where)) / z.shape[1]
+        )
+    return loss
+
+
+def mine(
+    joint: ArrayLike, marginal: ArrayLike, *, where: ArrayLike | None = None
+) -> jax.Array:
+    """Minus the Donsker-Varadhan bound on mutual information (Belghazi et al., 2018).
+
+    Args:
+        joint: The critic's scores on pairs that belong together.
+        marginal: Its scores on as many independent pairs.
+        where: A mask over examples.
+    """
+    where, joint, marginal = prepare(where, joint=joint, marginal=marginal)
+    return logmeanexp(marginal, where=where) - mean(joint, where=where)

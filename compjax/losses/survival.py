@@ -1,0 +1,48 @@
+"""Survival analysis."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from compjax.losses._inputs import both, positive, prepare, require
+from compjax.markers import logmeanexp, mean
+
+
+def cox(
+    scores: ArrayLike,
+    times: ArrayLike,
+    events: ArrayLike,
+    *,
+    grid: ArrayLike,
+    size: int,
+    where: ArrayLike | None = None,
+) -> jax.Array:
+    """Minus the Cox partial log-likelihood for each event, with Breslow's ties.
+
+    One marker holds the risk set of every point of a time grid, so no table is needed.
+
+    Args:
+        scores: Each example's log hazard ratio.
+        times: When its event happened, or when it was censored.
+        events: Whether it had the event.
+        grid: Points in time, to which times are rounded down. The loss is exact if
+            they include every event's time. A step costs batch size times grid size.
+        size: The number of examples in the data set. It only adds a constant.
+        where: A mask over examples.
+    """
+    positive(size=size)
+    where, scores, times, events = prepare(
+        where, 1, scores=scores, times=times, events=events
+    )
+    grid = jnp.sort(jnp.ravel(grid))
+    at_risk = both(where, times[:, None] >= grid[None])
+    message = "An event comes before the first point of the grid. Start the grid at 0."
+    scores = require(at_risk[:, 0] | (events == 0), scores, message)
+
+    risk = logmeanexp(
+        jnp.broadcast_to(scores[:, None], at_risk.shape), 0, where=at_risk
+    )
+    share = mean(at_risk, 0, where=None if where is None else where[:, None])
+    risk += jnp.log(size * jax.lax.stop_gradient(share))
+    own_point = jnp.arange(len(grid))[None] == at_risk.sum(1, keepdims=True) - 1
+    return mean(jnp.where(own_point, risk[None], 0).sum(1) - scores, where=events > 0)
