@@ -3,7 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint accuracy
+PEER = $(VENV)-libauc
+
+.PHONY: demo test lint accuracy normalization scaling tables libauc test-libauc
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m examples.demo
@@ -16,8 +18,21 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-accuracy: $(VENV)/.benchmarks
-	$(BIN)/python -m benchmarks.accuracy
+accuracy normalization scaling tables: $(VENV)/.benchmarks
+	$(BIN)/python -m benchmarks.$@
+
+libauc: $(PEER)/.ready
+	$(PEER)/bin/python -m benchmarks.ranking
+
+test-libauc: $(PEER)/.ready
+	$(PEER)/bin/python -m pytest tests/test_libauc.py
+
+# LibAUC's losses need only torch, so its other dependencies are left out.
+$(PEER)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(PEER)
+	$(PEER)/bin/python -m pip install --quiet --editable ".[test]" scikit-learn torch==2.13.0 tqdm
+	$(PEER)/bin/python -m pip install --quiet --no-deps libauc==2.0.1
+	touch $@
 
 # One stamp for each extra of pyproject.toml.
 $(VENV)/.%: pyproject.toml

@@ -10,6 +10,7 @@ import scipy.optimize
 
 import compjax
 from benchmarks import datasets
+from compjax import losses
 
 
 def _on_device(data):
@@ -45,8 +46,8 @@ def sharpe():
     from skfolio.optimization import ObjectiveFunction
 
     def loss(logits, batch):
-        mean, variance = compjax.moments(batch @ jax.nn.softmax(logits))
-        return -mean / jnp.sqrt(variance + 1e-8)
+        # Without an epsilon, the plain loss of a single day would be infinite.
+        return losses.sharpe(batch @ jax.nn.softmax(logits), epsilon=1e-8)
 
     return _portfolio(loss, objective_function=ObjectiveFunction.MAXIMIZE_RATIO)
 
@@ -55,8 +56,7 @@ def mean_variance():
     from skfolio.optimization import ObjectiveFunction
 
     def loss(logits, batch):
-        mean, variance = compjax.moments(batch @ jax.nn.softmax(logits))
-        return 0.2 * variance - mean
+        return losses.mean_variance(batch @ jax.nn.softmax(logits), 0.2)
 
     utility = ObjectiveFunction.MAXIMIZE_UTILITY
     return _portfolio(loss, objective_function=utility, risk_aversion=0.2)
@@ -70,13 +70,8 @@ def cox():
     years = (days // 365).astype(int)
 
     def loss(w, batch):
-        x, time, event = batch
-        score, grid = x @ w, jnp.arange(years.max() + 1)
-        at_risk = time[:, None] >= grid
-        scores = jnp.broadcast_to(score[:, None], at_risk.shape)
-        risk = compjax.logmeanexp(scores, 0, where=at_risk)
-        own_risk = (time[:, None] == grid) @ risk
-        return compjax.mean(own_risk - score, where=event)
+        grid = jnp.arange(years.max() + 1)
+        return losses.cox(batch[0] @ w, *batch[1:], grid=grid, size=len(x))
 
     fit = CoxPHSurvivalAnalysis(ties="breslow").fit(
         x, Surv.from_arrays(died, years + 1)
@@ -119,7 +114,7 @@ def tilted_risk():
 
     def loss(w, batch):
         x, shirt = batch
-        return compjax.logmeanexp(_logistic(x @ w, shirt))
+        return losses.tilted(_logistic(x @ w, shirt))
 
     return _solved_by_lbfgs(loss, (x, labels == 6), np.zeros(x.shape[1]))
 
@@ -130,9 +125,7 @@ def dice():
 
     def loss(w, batch):
         x, shirt = batch
-        p = jax.nn.sigmoid(x @ w)
-        overlap = 2 * compjax.mean(p * shirt) / compjax.mean(p + shirt)
-        return 1 - overlap + 1e-3 * w @ w
+        return losses.dice(jax.nn.sigmoid(x @ w), shirt) + 1e-3 * w @ w
 
     return _solved_by_lbfgs(loss, (x, labels == 6), np.zeros(x.shape[1]))
 
@@ -143,9 +136,8 @@ def fairness_gap():
 
     def loss(w, batch):
         x, top, bright = batch
-        p = jax.nn.sigmoid(x @ w)
-        gap = compjax.mean(p, where=bright) - compjax.mean(p, where=~bright)
-        return compjax.mean(_logistic(x @ w, top)) + 2 * gap**2
+        penalty = losses.demographic_parity(jax.nn.sigmoid(x @ w), bright)
+        return compjax.mean(_logistic(x @ w, top)) + 2 * penalty
 
     top = np.isin(labels, [0, 2, 4, 6])
     return _solved_by_lbfgs(loss, (x, top, bright), np.zeros(x.shape[1]))
@@ -157,9 +149,7 @@ def barlow_twins():
     halves = datasets.whiten(images[:, :14], 12), datasets.whiten(images[:, 14:], 12)
 
     def loss(w, batch):
-        a, b = (compjax.standardize(x @ v, 0) for x, v in zip(batch, w, strict=True))
-        correlation = compjax.track(a.T @ b / len(a), len(a))
-        return jnp.sum((correlation - jnp.eye(4)) ** 2)
+        return losses.barlow_twins(batch[0] @ w[0], batch[1] @ w[1], redundancy=1.0)
 
     start = np.random.default_rng(0).normal(size=(2, 12, 4)) / np.sqrt(12)
     return _solved_by_lbfgs(loss, halves, start)

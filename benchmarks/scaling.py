@@ -21,8 +21,7 @@ def loss(weights, x):
     h = x
     for w in weights[:-1]:
         h = jax.nn.relu(compjax.standardize(h @ w, 0))
-    mean, variance = compjax.moments(h @ weights[-1] * x[:, :1])
-    return variance - mean
+    return compjax.losses.mean_variance(h @ weights[-1] * x[:, :1])
 
 
 def initial(key, sizes):

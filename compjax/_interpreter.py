@@ -73,7 +73,7 @@ class Body:
 
 
 Handler = Callable[[Marker, Any, Parts, Any, Any], tuple[Parts, Any]]
-"""``handler(marker, given, statistic, weight, ids) -> (replacement, result)``."""
+"""``handler(marker, given, statistic, weight, rows) -> (replacement, result)``."""
 
 _Trees = dict[int, Any]  # A pytree for each marker, by index.
 

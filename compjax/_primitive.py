@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +29,7 @@ class Tag:
         name: The user's name for the marker.
         rate: The marker's own rate, if it has one.
         axis_names: The named axes that the statistic is already pooled over.
-        size: For a table, its number of rows. The last operand then holds row ids.
+        size: For a table, its number of rows. The last operands are then `Rows`.
         lanes: The number of leading axes that `jax.vmap` added.
         differentiated: Whether a derivative was taken through the marker.
     """
@@ -45,6 +45,18 @@ class Tag:
     differentiated: bool = False
 
 
+class Rows(NamedTuple):
+    """What a table is told besides the statistic.
+
+    Attributes:
+        noise: The sampling variance of each entry, or NaN if it is unknown.
+        ids: Each row's place in the table.
+    """
+
+    noise: jax.Array
+    ids: jax.Array
+
+
 SCOPE = "compjax"
 """The name scope of a marker's own reductions."""
 
@@ -53,19 +65,19 @@ marker_p.multiple_results = True
 
 
 def mark(
-    statistic: Parts, weight: jax.Array | None, ids: jax.Array | None, tag: Tag
+    statistic: Parts, weight: jax.Array | None, rows: Rows | None, tag: Tag
 ) -> Parts:
     """Returns ``statistic``, unless a compjax transformation replaces it."""
-    extras = jax.tree.leaves(jax.lax.stop_gradient((weight, ids)))
+    extras = jax.tree.leaves(jax.lax.stop_gradient((weight, rows)))
     return tuple(marker_p.bind(*statistic, *extras, tag=tag))
 
 
 def unpack(operands: Sequence[Any], tag: Tag) -> tuple[Parts, Any, Any]:
     """The arguments of `mark`, from the primitive's operands."""
     rest = list(operands)
-    ids = None if tag.size is None else rest.pop()
+    rows = None if tag.size is None else Rows(ids=rest.pop(), noise=rest.pop())
     weight = rest.pop() if tag.masked else None
-    return tuple(rest), weight, ids
+    return tuple(rest), weight, rows
 
 
 def _identity(*operands: Any, tag: Tag) -> list[Any]:

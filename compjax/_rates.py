@@ -1,4 +1,4 @@
-"""Fixed, scheduled and self-tuning rates. The equations are in docs/algorithm.md."""
+"""Fixed, scheduled and self-tuning rates. See docs/algorithm.md and docs/tables.md."""
 
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -7,12 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from compjax._statistics import Parts, divide
+from compjax._statistics import Parts, divide, lerp
 
 Rate: TypeAlias = Literal["auto"] | float | jax.Array | optax.Schedule
 
 ENOUGH_VALUES = 64
 """The number of values whose statistic is good enough to train with at first."""
+
+FIRST_TABLE_RATE = 0.5
 
 _OUTLIER = 100.0
 
@@ -125,3 +127,47 @@ def tune(
     slowest = jnp.minimum(1e-4 * total, 1e-3)
     rate = jnp.clip(tuner.current_rate * jnp.exp(change), slowest, 1)
     return Tuner(rate, tuple(drifts), tuple(spreads))
+
+
+def table_evidence(
+    noise: jax.Array,
+    innovation: jax.Array,
+    magnitude: jax.Array | float,
+    votes: jax.Array,
+) -> jax.Array:
+    """What a batch's revisited entries say about a table's rate, as four sums.
+
+    Args:
+        noise: Each observation's sampling variance, or NaN.
+        innovation: How far it lay from the entry's estimate.
+        magnitude: The size of the statistic.
+        votes: Which entries count.
+    """
+    relative = jnp.minimum(noise / jnp.square(magnitude), 1)
+    known = jnp.isfinite(relative)
+    terms = jnp.stack(
+        [
+            noise,
+            jnp.square(innovation),
+            jnp.where(known, relative, 0),
+            known.astype(noise.dtype),
+        ],
+        -1,
+    )
+    votes &= jnp.isfinite(terms).all(-1)
+    return jnp.where(votes[..., None], terms, 0).reshape(-1, 4).sum(0)
+
+
+def tune_table(
+    evidence: jax.Array, rate: jax.Array, fresh: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Adds a batch's `table_evidence`, and returns the sums and the table's rate."""
+    evidence = jnp.where(
+        fresh.any() & jnp.isfinite(fresh).all(), lerp(evidence, fresh, 0.02), evidence
+    )
+    noise, change, relative, known = jnp.unstack(evidence)
+    # The share of the innovations that sampling does not explain is the Kalman gain.
+    # But a noisy observation biases its own gradient in proportion to its weight.
+    ceiling = jnp.maximum(1 - divide(relative, known), 1 / 3)
+    tuned = jnp.clip(1 - divide(noise, change), 1e-3, ceiling)
+    return evidence, jnp.where(change > 0, tuned, rate)

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from compjax import _axes, _rates, _statistics
-from compjax._primitive import SCOPE, Tag, mark
+from compjax._primitive import SCOPE, Rows, Tag, mark
 from compjax._rates import Rate
 from compjax._statistics import LogMeanExp, Mean, Moments, Parts, pool_by_count
 
@@ -93,7 +93,10 @@ def reduce(
 
     total = math.prod(x.shape[i] for i in axes)
     statistic, weight = _statistic(kind, x, axes, mask, total)
-    statistic, weight = pool_and_mark(kind, statistic, weight, total, options)
+    noise = None
+    if options.ids is not None:
+        noise = _noise(kind, *lax.stop_gradient((x, statistic[0])), axes, mask, total)
+    statistic, weight = pool_and_mark(kind, statistic, weight, total, options, noise)
 
     if is_complex:
         centre, *variance = statistic
@@ -132,12 +135,30 @@ def _statistic(
     return tuple(part.squeeze(axes) for part in parts), weight
 
 
+def _noise(
+    kind: Mean,
+    x: jax.Array,
+    value: jax.Array,
+    axes: tuple[int, ...],
+    mask: jax.Array | None,
+    total: int,
+) -> jax.Array:
+    """The squared standard error of the statistic ``value``. NaN for a single value."""
+    deviations = x - jnp.expand_dims(value, axes)
+    if isinstance(kind, LogMeanExp):
+        deviations = jnp.expm1(deviations)
+    (variance,), count = _statistic(Mean(), jnp.square(deviations), axes, mask, total)
+    count = jnp.asarray(total, x.dtype) if count is None else count
+    return jnp.where(count > 1, variance / (count - 1), jnp.nan)
+
+
 def pool_and_mark(
     kind: Mean,
     statistic: Parts,
     weight: jax.Array | None,
     total: int | None,
     options: Options,
+    noise: jax.Array | None = None,
 ) -> tuple[Parts, jax.Array | None]:
     """Pools a statistic over the named axes, and passes it through the primitive."""
     name, rate, axis_name, index, size, groups = options
@@ -147,7 +168,8 @@ def pool_and_mark(
     pooled = () if groups else tuple(dict.fromkeys(names + _axes.split_over.value))
     tag = Tag(kind, total, weight is not None, name, _rates.static(rate), pooled)
     if index is not None or size is not None:
-        return _mark_rows(statistic, weight, index, size, tag), weight
+        noise = jnp.full_like(statistic[0], jnp.nan) if noise is None else noise
+        return _mark_rows(statistic, weight, noise, index, size, tag), weight
 
     if names or pooled:
         over: dict[str, Any] = {
@@ -167,7 +189,12 @@ def pool_and_mark(
 
 
 def _mark_rows(
-    statistic: Parts, weight: jax.Array | None, index: Any, size: Any, tag: Tag
+    statistic: Parts,
+    weight: jax.Array | None,
+    noise: jax.Array,
+    index: Any,
+    size: Any,
+    tag: Tag,
 ) -> Parts:
     """Marks a statistic whose leading axes are rows of a table."""
     if index is None or not isinstance(size, int | np.integer) or not 0 < size < 2**31:
@@ -189,6 +216,8 @@ def _mark_rows(
         return lax.collapse(_axes.gather(x, tag.axis_names), 0, ids.ndim + 1)
 
     tag = dataclasses.replace(tag, size=int(size))
-    statistic, weight, ids = jax.tree.map(to_rows, (statistic, weight, ids))
-    marked = mark(statistic, weight, ids, tag)
+    statistic, weight, rows = jax.tree.map(
+        to_rows, (statistic, weight, Rows(noise, ids))
+    )
+    marked = mark(statistic, weight, rows, tag)
     return tuple(_axes.own(x.reshape(-1, *shape), tag.axis_names) for x in marked)

@@ -13,7 +13,7 @@ Parts = tuple[jax.Array, ...]
 Average = Callable[[jax.Array], jax.Array]
 
 
-def lerp(old: jax.Array, new: jax.Array, gain: jax.Array) -> jax.Array:
+def lerp(old: jax.Array, new: jax.Array, gain: jax.Array | float) -> jax.Array:
     """Returns ``old + gain * (new - old)``, and exactly ``new`` at gain 1."""
     return jnp.where(gain >= 1, new, old + gain * (new - old))
 
@@ -73,6 +73,10 @@ class Mean:
         """How far a batch lay from the estimate, in `units`. Zero on average."""
         return (seen[0] - old[0],)
 
+    def magnitude(self, estimate: Parts) -> jax.Array | float:
+        """The error in the first part that would be an error of 100%."""
+        return estimate[0]
+
 
 @dataclasses.dataclass(frozen=True)
 class LogMeanExp(Mean):
@@ -95,6 +99,9 @@ class LogMeanExp(Mean):
 
     def innovation(self, old: Parts, seen: Parts, new: Parts) -> Parts:
         return (jnp.exp(seen[0] - new[0]) - self.change_of_units(old, new),)
+
+    def magnitude(self, estimate: Parts) -> jax.Array | float:
+        return 1.0
 
     def change_of_units(self, old: Parts, new: Parts) -> jax.Array:
         """``exp(old) / exp(new)``, kept finite when an estimate collapses."""

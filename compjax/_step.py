@@ -130,12 +130,12 @@ def _differentiate(
     """Returns the loss's output, its gradient, and what each marker saw both ways."""
 
     def handler(
-        marker: Marker, given: Any, statistic: Parts, weight: Any, ids: Any
+        marker: Marker, given: Any, statistic: Parts, weight: Any, rows: Any
     ) -> Any:
-        seen = jax.tree.map(_axes.replicate, (statistic, weight, ids))
+        seen = jax.tree.map(_axes.replicate, (statistic, weight, rows))
         if not plan.roles[marker.index].differentiable:
             seen = lax.stop_gradient(seen)
-        track = _track_statistic if ids is None else _track_rows
+        track = _track_statistic if rows is None else _track_rows
         estimate, observation, term = track(plan, marker, given, *seen)
         estimate = tuple(
             _axes.shard_like(new.reshape(old.shape).astype(old.dtype), old)
@@ -176,18 +176,18 @@ def _differentiate(
 
 
 def _track_statistic(
-    plan: Plan, marker: Marker, given: Any, statistic: Parts, weight: Any, ids: Any
+    plan: Plan, marker: Marker, given: Any, statistic: Parts, weight: Any, rows: Any
 ) -> tuple[Parts, Any, Any]:
     """An ordinary marker's estimate, its observation, and its term of the loss."""
     (prior, probe), role = given, plan.roles[marker.index]
     like = prior.value[0]
 
-    def rows(x: jax.Array) -> jax.Array:
+    def flat(x: jax.Array) -> jax.Array:
         return x.reshape(like.shape).astype(like.dtype)
 
     total = jnp.full((*like.shape[:-1], 1), role.total, like.dtype)
     seen = Observation(
-        tuple(map(rows, statistic)), total if weight is None else rows(weight), total
+        tuple(map(flat, statistic)), total if weight is None else flat(weight), total
     )
     # Averaging a cotangent that only depends on estimates would make it lag twice.
     automatic = _rates.is_auto(plan.rates[marker.index]) and plan.adjoint_rate is None
@@ -203,14 +203,16 @@ def _track_statistic(
 
 
 def _track_rows(
-    plan: Plan, marker: Marker, given: Any, statistic: Parts, weight: Any, ids: Any
+    plan: Plan, marker: Marker, given: Any, statistic: Parts, weight: Any, rows: Any
 ) -> tuple[Parts, Any, Any]:
     """The same for a table, which has no term."""
     table, value = given
     if weight is None:
         weight = jnp.full(marker.local_shape, plan.roles[marker.index].total)
-    statistic, weight = optax.tree.cast((statistic, weight), table.memory.dtype)
+    statistic, weight, noise = optax.tree.cast(
+        (statistic, weight, rows.noise), table.memory.dtype
+    )
     estimate, visit = _tables.substitute(
-        table, value, statistic, weight, ids, kind=marker.tag.kind
+        table, value, statistic, weight, noise, rows.ids, kind=marker.tag.kind
     )
     return estimate, visit, None

@@ -10,11 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from compjax import _statistics
+from compjax import _rates, _statistics
 from compjax._statistics import Mean, Parts, divide, lerp
 
-_SLOWEST = 1e-3
-_TUNING_PER_PASS = 2.0
 _FEW_ROWS = 256
 
 
@@ -22,16 +20,16 @@ class Table(NamedTuple):
     """What is remembered about a table besides its estimates.
 
     Attributes:
-        memory: For each entry, its visits, its moving count and its last innovation.
-            They lie side by side in the last axis, so a row costs one cache miss.
+        memory: For each entry, its visits and its moving count. They lie side by side
+            in the last axis, so that a row costs one cache miss.
         current_rate: The rate that all rows share.
-        entries_seen: The number of entries that have been visited.
+        evidence: The moving sums from which that is tuned.
         bad_ids: The number of ids so far that were out of range.
     """
 
     memory: jax.Array
     current_rate: jax.Array
-    entries_seen: jax.Array
+    evidence: jax.Array
     bad_ids: jax.Array
 
 
@@ -43,8 +41,7 @@ class Visit(NamedTuple):
         writes: Which of them are to be written.
         value: Their new estimates.
         memory: Their new memory.
-        agreement: The sum over entries of how well two innovations in a row agree.
-        first_seen: The number of entries visited for the first time.
+        evidence: This batch's terms of `Table.evidence`.
         bad_ids: The number of ids out of range.
         bad_values: Whether some estimate was not finite.
     """
@@ -53,8 +50,7 @@ class Visit(NamedTuple):
     writes: jax.Array
     value: Parts
     memory: jax.Array
-    agreement: jax.Array
-    first_seen: jax.Array
+    evidence: jax.Array
     bad_ids: jax.Array
     bad_values: jax.Array
 
@@ -63,9 +59,9 @@ def init(value: jax.Array, loops: int) -> Table:
     """An unvisited table, for estimates with ``loops`` axes before their rows."""
     shape, dtype = value.shape[:loops], value.dtype
     return Table(
-        memory=jnp.zeros((*value.shape, 3), dtype),
-        current_rate=jnp.ones(shape, dtype),
-        entries_seen=jnp.zeros(shape, jnp.int32),
+        memory=jnp.zeros((*value.shape, 2), dtype),
+        current_rate=jnp.full(shape, _rates.FIRST_TABLE_RATE, dtype),
+        evidence=jnp.zeros((*shape, 4), dtype),
         bad_ids=jnp.zeros(shape, jnp.int32),
     )
 
@@ -81,9 +77,8 @@ def no_visit(value: Parts, loops: int, rows: int) -> Visit:
         ids=jnp.zeros((*outer, rows), jnp.int32),
         writes=jnp.zeros((*outer, rows), bool),
         value=(jnp.zeros((*outer, rows, *inner), dtype),) * len(value),
-        memory=jnp.zeros((*outer, rows, *inner, 3), dtype),
-        agreement=jnp.zeros(outer, dtype),
-        first_seen=jnp.zeros(outer, jnp.int32),
+        memory=jnp.zeros((*outer, rows, *inner, 2), dtype),
+        evidence=jnp.zeros((*outer, 4), dtype),
         bad_ids=jnp.zeros(outer, jnp.int32),
         bad_values=jnp.zeros(outer, bool),
     )
@@ -116,6 +111,7 @@ def substitute(
     value: Parts,
     statistic: Parts,
     weight: jax.Array,
+    noise: jax.Array,
     ids: jax.Array,
     *,
     kind: Mean,
@@ -126,12 +122,13 @@ def substitute(
     """
     in_range = (ids >= 0) & (ids < len(table.memory))
     selected = (weight > 0).reshape(len(ids), -1).any(1)
+    own = lax.stop_gradient(statistic[0])
     statistic, weight = _pool_duplicates(kind, statistic, weight, ids)
     seen, observed = lax.stop_gradient(statistic), weight > 0
 
     old = tuple(read(part, ids, 0) for part in value)
     memory = read(table.memory, ids, 0)
-    visits, mass, last = jnp.unstack(memory, axis=-1)
+    visits, mass = jnp.unstack(memory, axis=-1)
     rate = jnp.maximum(table.current_rate, 1 / (visits + 1))
     mass = lerp(mass, weight, rate)
     new = kind.blend(old, seen, jnp.minimum(divide(rate * weight, mass), 1))
@@ -144,20 +141,19 @@ def substitute(
         for e, h in zip(new, kind.linearize(statistic, new), strict=True)
     )
 
-    innovation = jnp.where(visits > 0, seen[0] - old[0], 0)
-    size = jnp.hypot(innovation, last)
-    agreement = 2 * divide(innovation, size) * divide(last, size)
-    updated = jnp.stack([visits + 1, mass, innovation], -1)
+    updated = jnp.stack([visits + 1, mass], -1)
     finite = jnp.isfinite(jnp.stack(new)).all()
     writes = in_range & finite
-    counts = observed & jnp.expand_dims(writes, range(1, observed.ndim))
+    revisited = finite & (visits > 0)
+    evidence = _rates.table_evidence(
+        noise, own - old[0], kind.magnitude((own,)), revisited
+    )
     return estimate, Visit(
         ids=ids.astype(jnp.int32),
         writes=writes,
         value=new,
         memory=jnp.where(observed[..., None], updated, memory),
-        agreement=jnp.where(counts & jnp.isfinite(agreement), agreement, 0).sum(),
-        first_seen=(counts & (visits == 0)).sum(dtype=jnp.int32),
+        evidence=evidence,
         bad_ids=(selected & ~in_range).sum(dtype=jnp.int32),
         bad_values=~finite,
     )
@@ -174,19 +170,10 @@ def update(table: Table, value: Parts, visit: Visit, tune: bool) -> tuple[Parts,
         (value, table.memory),
         (visit.value, visit.memory),
     )
-    entries, rate = (
-        _saturating_add(table.entries_seen, visit.first_seen),
-        table.current_rate,
-    )
-    if (
-        tune
-    ):  # A new rate shows in the innovations a pass later, so it moves that slowly.
-        change = _TUNING_PER_PASS * divide(visit.agreement, entries.astype(rate.dtype))
-        rate = jnp.clip(rate * jnp.exp(change), _SLOWEST, 1)
+    evidence, rate = table.evidence, table.current_rate
+    if tune:
+        evidence, rate = _rates.tune_table(evidence, rate, visit.evidence)
+    room = jnp.iinfo(jnp.int32).max - table.bad_ids
     return value, Table(
-        memory, rate, entries, _saturating_add(table.bad_ids, visit.bad_ids)
+        memory, rate, evidence, table.bad_ids + jnp.minimum(visit.bad_ids, room)
     )
-
-
-def _saturating_add(counter: jax.Array, more: jax.Array) -> jax.Array:
-    return counter + jnp.minimum(more, jnp.iinfo(counter.dtype).max - counter)

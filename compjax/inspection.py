@@ -57,11 +57,11 @@ def with_estimates(fn: Callable[P, T], state: Any) -> Callable[P, T]:
         return tuple(jnp.asarray(part, marker.dtype) for part in estimate.parts)
 
     def handler(
-        marker: Marker, given: Parts, statistic: Parts, _: Any, ids: Any
+        marker: Marker, given: Parts, statistic: Parts, _: Any, rows: Any
     ) -> Any:
-        if ids is not None:
+        if rows is not None:
             given = tuple(
-                _tables.read(part, _axes.replicate(ids), jnp.nan) for part in given
+                _tables.read(part, _axes.replicate(rows.ids), jnp.nan) for part in given
             )
         return tuple(map(_axes.shard_like, given, statistic)), None
 

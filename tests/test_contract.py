@@ -30,6 +30,11 @@ def all_markers(params, x):
     return tail**2 + compjax.mean(h) * compjax.track(h.T @ h / len(h), len(h)).sum()
 
 
+def table(params, x):
+    scores, ids = x @ params["w"], (x[:, 1] > 0) + 2 * (jnp.arange(len(x)) % 3)
+    return compjax.losses.partial_auc(scores, x[:, 0] > 0, 9.0, index=ids, size=6)
+
+
 PARAMS = {"w": jnp.array([1.0, -0.5]), "b": jnp.float32(0.2)}
 BATCHES = normal(0, 6, 4, 2)
 
@@ -46,6 +51,7 @@ OPTIMISERS = {
     "no marker": with_adam(no_marker),
     "one marker": with_adam(one_marker),
     "all markers": with_adam(all_markers, warmup_steps=1),
+    "table": with_adam(table),
     "fixed rates and aux": with_adam(
         lambda p, x: (one_marker(p, x), {"top": x.max(), "rows": len(x), "one": 1.0}),
         rate=0.3,

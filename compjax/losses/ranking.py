@@ -63,15 +63,12 @@ def _against_hard_negatives(
     where: ArrayLike | None,
     **table: Any,
 ) -> tuple[jax.Array, jax.Array]:
-    """Each example's tilted hinge over the negatives, and which are positives."""
+    """Each example's tilted hinge over the negatives, and which rows have one."""
     positive(temperature=temperature)
     where, scores, labels = prepare(where, 1, scores=scores, labels=labels)
-    relevant = both(where, labels > 0)
-    pairs = relevant[:, None] & both(where, labels <= 0)[None]
-    hinges = _hinge(scores, scores[None], margin)
-    return temperature * logmeanexp(
-        hinges / temperature, 1, where=pairs, **table
-    ), relevant
+    pairs = both(where, labels > 0)[:, None] & both(where, labels <= 0)[None]
+    hinges = _hinge(scores, scores[None], margin) / temperature
+    return temperature * logmeanexp(hinges, 1, where=pairs, **table), pairs.any(1)
 
 
 def partial_auc(
