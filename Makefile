@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 
 PEER = $(VENV)-libauc
 
-.PHONY: demo test lint accuracy normalization scaling tables libauc test-libauc
+.PHONY: demo test lint accuracy normalization scaling speed tables libauc test-libauc
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m examples.demo
@@ -18,7 +18,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-accuracy normalization scaling tables: $(VENV)/.benchmarks
+accuracy normalization scaling speed tables: $(VENV)/.benchmarks
 	$(BIN)/python -m benchmarks.$@
 
 libauc: $(PEER)/.ready
