@@ -68,7 +68,15 @@ def test_with_estimates_refuses_a_marker_it_cannot_match(state, fn, message):
 def test_summary(state):
     header, named, unnamed, steps = compjax.summary(state).splitlines()
     assert header.split() == ["marker", "kind", "shape", "estimate", "rate"]
-    assert named.split() == ["input", "moments", "()", "3,", "variance", "3.5", "0.5"]
+    assert named.split() == [
+        "input",
+        "moments",
+        "()",
+        "3,",
+        "variance",
+        "3.5",
+        "0.3333",
+    ]
     assert re.match(r"test_inspection.py:\d+ +mean", unnamed)
     assert steps.startswith("steps: 3 in all, 1 skipped")
 
