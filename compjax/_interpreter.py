@@ -243,7 +243,8 @@ def _mapped_cond_positions(jaxpr: Any) -> set[int]:
     """
     stopped: dict[int, int] = {}
     inside: set[int] = set()
-    positions = set()
+    pending: set[int] = set()
+    positions: set[int] = set()
     for position, eqn in enumerate(jaxpr.eqns):
         name = eqn.primitive.name
         operands = [id(v) for v in eqn.invars]
@@ -251,11 +252,13 @@ def _mapped_cond_positions(jaxpr: Any) -> set[int]:
             stopped[id(eqn.outvars[0])] = operands[0]
         selects = name == "select_n"
         if selects and eqn.invars[0].aval.dtype != bool:
+            if not inside.isdisjoint(operands):
+                positions |= pending
             continue
         starts = selects and stopped.get(operands[1], operands[1]) == operands[-1]
         if starts or not inside.isdisjoint(operands):
             inside.update(map(id, eqn.outvars))
-            positions.add(position)
+            pending.add(position)
     return positions
 
 

@@ -93,7 +93,7 @@ class _Chunk:
     def take(self, lanes: Lane, first: int) -> Lane:
         """The lanes from ``first`` on, with the last repeated to fill the chunk."""
         rows = np.arange(first, first + self.size)
-        columns = {name: x.take(rows, mode="clip") for name, x in lanes.items()}
+        columns = {name: x.at[rows].get(mode="clip") for name, x in lanes.items()}
         return jax.device_put(columns, self.split)
 
     def bytes_per_device(self) -> int:

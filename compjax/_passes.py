@@ -7,7 +7,7 @@ adjoints, from the outside in.
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -161,6 +161,8 @@ class Passes:
                 f"takes a pass, but it is a {type(batches).__name__}. Pass a list of "
                 "batches, or an object whose __iter__ starts afresh."
             )
+        if not isinstance(loss_fn, Hashable) or not jax.tree_util.all_leaves([loss_fn]):
+            loss_fn = functools.partial(loss_fn)  # It may change, so it is traced anew.
         self.loss_fn, self.has_aux, self.progress = loss_fn, has_aux, progress
         self.params, self.batches = jax.tree.map(jnp.asarray, params), batches
         self.size = 0
@@ -176,9 +178,14 @@ class Passes:
         self.first = self.kernel(self.sample[0])
         self._met = {self.first}
 
-    def over(self, batches: list[Any]) -> "Passes":
-        """The same loss and parameters, on other batches."""
-        return Passes(self.loss_fn, self.params, batches, self.has_aux, False)
+    def over(self, params: Any, batches: list[Any]) -> "Passes":
+        """The same loss, at other parameters and on other batches."""
+        return Passes(self.loss_fn, params, batches, self.has_aux, False)
+
+    @property
+    def ragged(self) -> bool:
+        """Whether the batches so far had more than one shape."""
+        return len(self._met) > 1
 
     def kernel(self, batch: Any) -> Kernel:
         """The kernel for a batch of this shape."""
@@ -240,6 +247,13 @@ class Passes:
 
     def value_and_grad(self) -> tuple[Any, Any]:
         """The exact loss and gradient."""
+        for leaf in jax.tree.leaves(self.params):
+            if not jnp.issubdtype(leaf.dtype, jnp.inexact):
+                raise TypeError(
+                    f"The parameters hold an array of type {leaf.dtype}, which has no "
+                    "gradient. Split it off, as with nnx.split(model, nnx.Param, ...), "
+                    "and merge it back inside the loss."
+                )
         exact, kernel = self.statistics(), self.first
         # Summed over batches, each of which brings a whole loss, adjoints are `size`
         # times too large. That is the scale at which `backward` needs them.
@@ -269,7 +283,7 @@ class Passes:
         return _with_loss(output, loss / self.size), grads
 
     def _require_equal_batches(self) -> None:
-        if self.first.analysis.direct and len(self._met) > 1:
+        if self.first.analysis.direct and self.ragged:
             raise ValueError(
                 "The batches differ in shape, and the loss uses them outside any "
                 "marker, so their weights are unknown. Mark the outermost mean too: "

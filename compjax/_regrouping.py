@@ -7,21 +7,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-Groupings = tuple[list[Any], list[Any]]
-
-_TOLERANCE = 3e-4
 _SCATTERED_ROWS = 16
 
 
+class Groupings(NamedTuple):
+    """Two lists of batches with the same rows, and the relative change that counts."""
+
+    before: list[Any]
+    after: list[Any]
+    tolerance: float
+
+
 class _Pair(NamedTuple):
-    """Two batches that differ only in their rows."""
+    """Two batches of one structure, and which of their leaves hold rows."""
 
     a: Any
     b: Any
-    has_rows: list[bool]  # For each leaf.
-    sizes: tuple[int, int]
+    has_rows: list[bool]
+    sizes: tuple[int, ...]
 
     def combine(self, join: Callable[[jax.Array, jax.Array], jax.Array]) -> Any:
+        """Joins the rows. Everything else, such as a random key, is that of ``a``."""
         leaves = zip(
             self.has_rows, *map(jax.tree.leaves, (self.a, self.b)), strict=True
         )
@@ -31,32 +37,43 @@ class _Pair(NamedTuple):
 
 def _is_key(x: jax.Array) -> bool:
     legacy = x.shape == (2,) and x.dtype == np.uint32
-    return legacy or jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return legacy or (not x.ndim and jnp.issubdtype(x.dtype, jax.dtypes.prng_key))
 
 
 def _find_pair(sample: Sequence[Any]) -> _Pair | None:
-    """None if the rows are unclear, or something else differs, such as a random key."""
+    """The first batch and another. Their largest leaf that differs has the rows."""
     a = sample[0]
     for b in sample[1:]:
-        if len({jax.tree.structure(a), jax.tree.structure(b)}) > 1:
-            continue
-        leaves = list(zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True))
-        differing = [(x, y) for x, y in leaves if not jnp.array_equal(x, y)]
-        sizes = {x.shape[:1] + y.shape[:1] for x, y in differing}
-        if len(sizes) == 1 and all(
-            x.ndim and x.shape[1:] == y.shape[1:] and not _is_key(x)
-            for x, y in differing
+        leaves = list(zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=False))
+        if len({jax.tree.structure(a), jax.tree.structure(b)}) > 1 or any(
+            x.shape[1:] != y.shape[1:] for x, y in leaves
         ):
+            continue
+        lengths = [() if _is_key(x) else x.shape[:1] + y.shape[:1] for x, y in leaves]
+        differs = [not jnp.array_equal(x, y) for x, y in leaves]
+        candidates = [
+            (x.size, length)
+            for (x, _), length, d in zip(leaves, lengths, differs, strict=True)
+            if d and length
+        ]
+        if candidates:
+            _, sizes = max(candidates)
+            # Equal floats are model state, even if their length is the batch size.
             has_rows = [
-                x.shape[:1] + y.shape[:1] in sizes and not _is_key(x) for x, y in leaves
+                length == sizes and (d or not jnp.issubdtype(x.dtype, jnp.floating))
+                for (x, _), length, d in zip(leaves, lengths, differs, strict=True)
             ]
-            return _Pair(a, b, has_rows, sizes.pop())
+            return _Pair(a, b, has_rows, sizes)
     return None
 
 
 def scattered(sample: Sequence[Any]) -> Groupings | None:
-    """Some rows one by one, and as a single batch. This shows the most."""
-    if (pair := _find_pair(sample)) is None:
+    """Some rows one by one, and as a single batch. This shows the most.
+
+    With a random key there is none: a row's noise would depend on its position.
+    """
+    pair = _find_pair(sample)
+    if pair is None or any(map(_is_key, jax.tree.leaves(pair.a))):
         return None
     size = min(sum(pair.sizes), _SCATTERED_ROWS)
 
@@ -65,46 +82,54 @@ def scattered(sample: Sequence[Any]) -> Groupings | None:
             lambda x, y: jnp.concatenate([x[:size], y[:size]])[first:stop]
         )
 
-    return [rows(i, i + 1) for i in range(size)], [rows(0, size)]
+    return Groupings([rows(i, i + 1) for i in range(size)], [rows(0, size)], 3e-3)
 
 
 def exchanged(sample: Sequence[Any]) -> Groupings | None:
-    """Two batches, before and after trading rows. This needs no new shape."""
-    if (pair := _find_pair(sample)) is None:
+    """Two batches, before and after trading rows. Shapes and positions stay."""
+    pair = _find_pair(sample)
+    if pair is None or pair.sizes == (1, 1):
         return None
-    if pair.sizes == (1, 1):
-        return scattered(sample)
     k = max(min(pair.sizes) // 2, 1)
     a = pair.combine(lambda x, y: jnp.concatenate([y[:k], x[k:]]))
     b = pair.combine(lambda x, y: jnp.concatenate([x[:k], y[k:]]))
-    return [pair.a, pair.b], [a, b]
+    return Groupings([pair.a, pair.combine(lambda x, y: y)], [a, b], 3e-4)
 
 
-def matters(groupings: Groupings, solve: Callable[[list[Any]], Any]) -> bool:
-    """Whether the grouping changes the arrays from ``solve`` by more than rounding."""
+def matters(
+    groupings: Groupings, params: Any, solve: Callable[[Any, list[Any]], Any]
+) -> bool:
+    """Whether the grouping changes ``solve(params, batches)`` by more than rounding."""
 
     def flatten(result: Any) -> np.ndarray:
         return np.concatenate(
             [np.ravel(x).astype(float) for x in jax.tree.leaves(result)]
         )
 
-    result = solve(groupings[0])
-    before, after = flatten(result), flatten(solve(groupings[1]))
+    result = solve(params, groupings.before)
+    before, after = flatten(result), flatten(solve(params, groupings.after))
     if not np.isfinite([before, after]).all():
         return False
     rounding = 8 * max(float(jnp.finfo(x.dtype).eps) for x in jax.tree.leaves(result))
-    allowed = max(_TOLERANCE, rounding) * np.linalg.norm(before) + rounding
-    change = np.linalg.norm(after - before)
-    if change <= allowed:
-        return False
-    # An ill-conditioned loss moves as much when its data moves by a rounding error.
-    nudged = [_nudge(batch, (-1) ** i) for i, batch in enumerate(groupings[0])]
-    return bool(change > allowed + 4 * np.linalg.norm(flatten(solve(nudged)) - before))
+    excess = np.linalg.norm(after - before) - max(
+        groupings.tolerance, rounding
+    ) * np.linalg.norm(before)
+
+    # A loss that is near 0, or ill-conditioned, moves as much with a rounding error.
+    def sensitivity(units: int) -> Any:
+        batches = [_nudge(b, units * (-1) ** i) for i, b in enumerate(groupings.before)]
+        return np.linalg.norm(flatten(solve(_nudge(params, units), batches)) - before)
+
+    return bool(excess > 0) and all(
+        excess > 4 * sensitivity(units) for units in (1, -2, 3)
+    )
 
 
-def _nudge(batch: Any, sign: int) -> Any:
+def _nudge(tree: Any, units: int) -> Any:
+    """Moves each float of 32 bits or more by some units in its last place."""
+
     def nudge(x: jax.Array) -> jax.Array:
-        floating = jnp.issubdtype(x.dtype, jnp.floating)
-        return x * (1 + sign * float(jnp.finfo(x.dtype).eps)) if floating else x
+        wide = x.dtype in (jnp.float32, jnp.float64)
+        return x * (1 + units * float(jnp.finfo(x.dtype).eps)) if wide else x
 
-    return jax.tree.map(nudge, batch)
+    return jax.tree.map(nudge, tree)

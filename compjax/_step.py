@@ -13,7 +13,7 @@ from compjax import _axes, _groups, _rates, _tables, _trackers
 from compjax._dependence import Role
 from compjax._interpreter import Marker, Program
 from compjax._rates import Rate
-from compjax._statistics import Parts
+from compjax._statistics import Moments, Parts
 from compjax._trackers import Observation, Prior
 from compjax.state import CompositionalState
 
@@ -31,7 +31,7 @@ class Plan(NamedTuple):
         roles: Each marker's part in it.
         rates: Each marker's rate.
         adjoint_rate: The adjoints' rate, if it is another.
-        warmup_steps: The number of first steps with a zero gradient.
+        warmup_steps: The number of first steps with a zero gradient, if it is set.
         axes: The named axes over which the batch is split.
     """
 
@@ -39,7 +39,7 @@ class Plan(NamedTuple):
     roles: Sequence[Role]
     rates: Sequence[Rate]
     adjoint_rate: Rate | None
-    warmup_steps: int | jax.Array
+    warmup_steps: int | jax.Array | None
     axes: _axes.Names
 
 
@@ -47,7 +47,6 @@ def step(
     plan: Plan, params: Any, batch: Any, state: CompositionalState
 ) -> tuple[Any, Any, CompositionalState]:
     """Returns the loss's output, the gradient estimate and the new state."""
-    warming = state.steps < plan.warmup_steps
     groups = _groups.group(state.estimates)
     values = [estimate.parts for estimate in state.estimates]
 
@@ -78,13 +77,29 @@ def step(
     finite = [jnp.isfinite(g).all() for g in jax.tree.leaves(grads)]
     sound = functools.reduce(jnp.logical_and, finite, jnp.array(True))
     sound = _axes.everywhere(sound, plan.axes)
+    observations = [group.stack(seen) for group in groups]
+    if plan.warmup_steps is None:
+        # A variance of a few values can be nearly 0, and its gradient then explodes.
+        too_few = [
+            _trackers.too_few_values(tracker, observed)
+            for (group, tracker, _, rate), observed in zip(
+                prepared, observations, strict=True
+            )
+            if isinstance(group.form.kind, Moments) and rate is None
+        ]
+        warming = jnp.array(too_few).any() & (state.steps < _rates.ENOUGH_VALUES - 1)
+    else:
+        warming = state.steps < plan.warmup_steps
+
     skipped = singular = jnp.array(False)
     estimates, trackers = list(state.estimates), []
-    for group, tracker, prior, rate in prepared:
+    for (group, tracker, prior, rate), observed in zip(
+        prepared, observations, strict=True
+    ):
         value, tracker, bad, at_zero = _trackers.update(
             tracker,
             prior,
-            group.stack(seen),
+            observed,
             group.stack(cotangents),
             rate,
             sound,

@@ -142,6 +142,13 @@ def _presence(tracker: Tracker) -> jax.Array:
     return sightings / jnp.maximum(tracker.age, 1).astype(dtype)
 
 
+def too_few_values(tracker: Tracker, seen: Observation) -> jax.Array:
+    """Whether an entry has had too few values to train with, this batch's included."""
+    earlier = tracker.usual_share * tracker.age.astype(seen.total.dtype) * seen.total
+    few = jnp.round(earlier + seen.weight) < _rates.ENOUGH_VALUES
+    return (few & (seen.total > 0)).any()
+
+
 def _observe(kind: Mean, prior: Prior, seen: Observation) -> _Posterior:
     mass = lerp(prior.mass, seen.weight, prior.rate)
     gain = jnp.minimum(divide(prior.rate * seen.weight, mass), 1)

@@ -63,31 +63,43 @@ def diagnose(
             True,
             "A mean over examples is not marked: the loss changes when the same rows "
             f"are grouped into other batches. Look at {', '.join(lines)}, and write "
-            "compjax.mean for each mean or sum over the batch. If the loss compares "
-            "rows with each other, it is not a function of means.",
+            "compjax.mean for each mean or sum over the batch. Pass a model with "
+            "BatchNorm through its framework's convert. A loss that compares rows "
+            "with each other needs a table.",
         )
     else:
         plain, ours = _errors(passes, steps)
         unmarked = None if lines is None else False
-        result = Diagnosis(plain, ours, unmarked, _verdict(plain, ours, unmarked))
+        result = Diagnosis(
+            plain, ours, unmarked, _verdict(plain, ours, unmarked, passes.ragged)
+        )
     print(result)
     return result
 
 
 def _unmarked_lines(passes: Passes) -> list[str] | None:
     """Where to look for an unmarked mean. Empty if there is none; None if unknown."""
+
+    def solve(params: Any, batches: list[Any]) -> Any:
+        return passes.over(params, batches).value_and_grad()[1]
+
     groupings = _regrouping.scattered(passes.sample)
+    try:
+        bodies = (
+            [passes.kernel(g[0]).program.body for g in groupings[:2]]
+            if groupings
+            else []
+        )
+    except (TypeError, ValueError):  # The loss needs its own batch size.
+        bodies = []
+    if not bodies:
+        groupings = _regrouping.exchanged(passes.sample)
     if groupings is None:
         return None
-
-    def solve(batches: list[Any]) -> Any:
-        value, grads = passes.over(batches).value_and_grad()
-        return jax.tree.leaves(value)[0], grads
-
-    if not _regrouping.matters(groupings, solve):
+    if not _regrouping.matters(groupings, passes.params, solve):
         return []
-    bodies = (passes.kernel(group[0]).program.body for group in groupings)
-    return _dependence.batch_reductions(*bodies) or ["its reductions"]
+    lines = _dependence.batch_reductions(*bodies) if bodies else []
+    return lines or ["its reductions"]
 
 
 def _errors(passes: Passes, steps: int) -> tuple[float, float]:
@@ -125,19 +137,26 @@ def _errors(passes: Passes, steps: int) -> tuple[float, float]:
     return error(plain), error(ours)
 
 
-def _verdict(plain: float, ours: float, unmarked: bool | None) -> str:
+def _verdict(plain: float, ours: float, unmarked: bool | None, ragged: bool) -> str:
     if not math.isfinite(ours):
         return (
             "The true gradient is 0 or not finite at these parameters, so nothing can "
             "be compared. Check the data for NaN, and try other parameters."
         )
-    if plain < _NEGLIGIBLE:
+    if plain < _NEGLIGIBLE and unmarked is None:
+        advice = "That holds only if every mean over examples is marked."
+    elif plain < _NEGLIGIBLE:
         advice = (
             "The plain gradient will do here. Check again late in training, when its "
             "bias matters most."
         )
     elif not ours > plain / 3:  # A plain gradient of NaN comes here too.
         advice = "Use compjax: plain mini-batch training minimises something else."
+    elif ragged:
+        advice = (
+            "The batches differ in size, and a step on a short one counts as much as "
+            "any other. Drop it, or pad it and pass a mask as `where=`."
+        )
     else:
         advice = (
             "compjax does not remove this bias on its defaults. Shuffle the batches, "
@@ -145,8 +164,8 @@ def _verdict(plain: float, ours: float, unmarked: bool | None) -> str:
         )
     if unmarked is None:
         advice += (
-            " Unmarked means were not looked for: that needs two batches that differ "
-            "only in their rows."
+            " Unmarked means were not looked for: that needs two different batches of "
+            "one layout, and with a random key, two rows in each."
         )
     return (
         f"The average plain gradient is {plain:.1%} from the true one, and compjax's "

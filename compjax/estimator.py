@@ -1,6 +1,5 @@
 """The functional core: a gradient estimator with explicit state."""
 
-import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +9,6 @@ import jax.numpy as jnp
 from compjax import _axes, _dependence, _groups, _rates, _step, _tables, _trackers
 from compjax._interpreter import Marker, Program
 from compjax._rates import Rate
-from compjax._statistics import Moments
 from compjax.state import (
     CompositionalState,
     find_state,
@@ -67,7 +65,7 @@ def gradient_estimator(
         adjoint_rate: A separate rate for the adjoints. 1 turns their tracking off.
         warmup_steps: The number of first steps that update the estimates but give a
             zero gradient. By default, the steps until every self-tuning `moments` or
-            `standardize` marker has seen 64 values.
+            `standardize` marker has selected 64 values, and at most 63.
         has_aux: Whether ``loss_fn`` returns ``(loss, aux)``.
         axis_name: A `shard_map`, `pmap` or `vmap` axis around the step, or a tuple of
             them, over which the batch is split. Markers pool over it, and the loss,
@@ -129,10 +127,7 @@ def gradient_estimator(
         _check_pooled(program.markers, axes)
         roles = _dependence.analyse(program, params, batch).roles
         rates = [rate_of(marker) for marker in program.markers]
-        warmup = warmup_steps
-        if warmup is None:
-            warmup = _default_warmup(program.markers, roles, rates)
-        plan = _step.Plan(program, roles, rates, adjoint_rate, warmup, axes)
+        plan = _step.Plan(program, roles, rates, adjoint_rate, warmup_steps, axes)
         value, grads, new = _step.step(plan, params, batch, old)
         return value, grads, replace_state(state, new)
 
@@ -178,17 +173,3 @@ def _check_warmup(steps: Any) -> None:
         raise ValueError(
             f"warmup_steps must be a whole number, 0 or more, but got {steps!r}."
         )
-
-
-def _default_warmup(
-    markers: Sequence[Marker], roles: Sequence[_dependence.Role], rates: Sequence[Rate]
-) -> int:
-    """A variance of a few values can be nearly 0, and its gradient then explodes."""
-    steps = [
-        math.ceil(_rates.ENOUGH_VALUES / max(role.total, 1)) - 1
-        for marker, role, rate in zip(markers, roles, rates, strict=True)
-        if isinstance(marker.tag.kind, Moments)
-        and _rates.is_auto(rate)
-        and not marker.tag.size
-    ]
-    return max(steps, default=0)

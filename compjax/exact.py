@@ -118,10 +118,15 @@ def _passes(
     progress: bool,
 ) -> Passes:
     passes = Passes(loss_fn, params, batches, has_aux, progress)
-    groupings = _regrouping.exchanged(passes.sample) if check else None
-    if groupings and _regrouping.matters(
-        groupings, lambda batches: jax.tree.leaves(passes.over(batches).value())[0]
-    ):
+    if not check:
+        return passes
+
+    def solve(params: Any, batches: list[Any]) -> Any:
+        return jax.tree.leaves(passes.over(params, batches).value())[0]
+
+    sample = passes.sample
+    groupings = _regrouping.exchanged(sample) or _regrouping.scattered(sample)
+    if groupings and _regrouping.matters(groupings, passes.params, solve):
         raise ValueError(
             "The loss changes when the rows of two batches are regrouped, so its "
             "full-data value cannot be found batch by batch. A mean over examples is "

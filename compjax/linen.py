@@ -1,7 +1,6 @@
 """Full Normalization for Flax linen."""
 
 import contextlib
-import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator
@@ -40,7 +39,7 @@ def _call(
     if frozen:
         return _BATCH_NORM_CALL(layer, x, use_running_average, mask=mask)
 
-    shape = [x.shape[axis] for axis in normalize_axis_tuple(layer.axis, x.ndim)]
+    shape = [x.shape[axis] for axis in sorted(normalize_axis_tuple(layer.axis, x.ndim))]
     dtype, stored = layer.dtype or x.dtype, layer.param_dtype
     if layer.force_float32_reductions:
         dtype, stored = jnp.promote_types(dtype, jnp.float32), jnp.float32
@@ -138,11 +137,19 @@ def convert(model: M) -> M:
     # The model's own methods cover its use as a submodule, and after `bind`.
     methods = {
         name: intercepted(method, check=False)
-        for name, method in inspect.getmembers(cls, inspect.isfunction)
+        for name, method in inspect.getmembers_static(cls, inspect.isfunction)
         if name == "__call__" or not (name.startswith("_") or hasattr(nn.Module, name))
     }
     for name in ("apply", "init_with_output"):
         methods[name] = intercepted(getattr(cls, name), check=True)
-    converted = copy.copy(model)
-    object.__setattr__(converted, "__class__", type(cls.__name__, (cls,), methods))
-    return converted
+    methods["__reduce_ex__"] = nn.nowrap(
+        lambda self, _: (convert, (_recast(self, cls),))
+    )
+    return _recast(model, type(cls.__name__, (cls,), methods))
+
+
+def _recast(model: M, cls: type[M]) -> M:
+    """A shallow copy of another class. Calling the class would register a new child."""
+    new = object.__new__(cls)
+    vars(new).update(vars(model))
+    return new

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -167,7 +168,7 @@ def _coordinate(values: list[Any]) -> np.ndarray:
 
 def _programs(
     optimizer: Callable[..., Any], axes: dict[str, list[Any]]
-) -> list[tuple[dict[str, Any], list[int], dict[str, np.ndarray]]]:
+) -> list[tuple[dict[str, Any], list[int], dict[str, jax.Array]]]:
     """Splits the grid by the values that `vmap` cannot carry.
 
     Returns:
@@ -200,7 +201,8 @@ def _programs(
         (
             {name: axes[name][index] for name, index in fixed},
             list(lanes),
-            jax.tree.map(lambda *column: np.array(column), *lanes.values()),
+            # Stacked scalars stay weakly typed, as the floats of a single run are.
+            jax.tree.map(lambda *column: jnp.stack(column), *lanes.values()),
         )
         for fixed, lanes in groups.items()
     ]

@@ -1,5 +1,6 @@
 """The exact passes, against one call on all the data."""
 
+import dataclasses
 import gc
 
 import jax
@@ -221,12 +222,12 @@ def test_random_keys_and_shared_state_in_batches_raise_no_alarm():
         x, key, shared = batch
         return compjax.mean(w * x * jax.random.uniform(key, x.shape) + shared.sum())
 
-    for keys in (jax.random.split(jax.random.key(0)), [jax.random.key(0)] * 2):
-        batches = [(x, key, X[:3]) for x, key in zip(split(X, 2), keys, strict=True)]
-        assert_close(
-            compjax.evaluate(loss, 1.0, batches),
-            np.mean([loss(1.0, b) for b in batches]),
-        )
+    keys = jax.random.split(jax.random.key(0))
+    batches = [(x, key, X[:2]) for x, key in zip(split(X, 2), keys, strict=True)]
+    assert_close(
+        compjax.evaluate(loss, 1.0, batches), np.mean([loss(1.0, b) for b in batches])
+    )
+    assert compjax.diagnose(loss, 1.0, batches, steps=2).unmarked is False
 
 
 def test_progress(capsys):
@@ -265,3 +266,71 @@ def test_diagnose_finds_an_unmarked_mean(loss, line, size):
         f"Look at test_exact.py:{loss.__code__.co_firstlineno + line}, and"
         in result.verdict
     )
+
+
+@pytest.mark.parametrize(
+    ("w", "extras"),
+    [
+        (1e-4, [(), ()]),
+        (jnp.bfloat16(0.1), [(), ()]),
+        (1.0, [0, 1]),
+        (1.0, [jax.random.key(0), jax.random.key(1)]),
+        (1.0, [jnp.ones(2)] * 2),
+    ],
+    ids=["tiny loss", "bfloat16", "counter", "key", "state as long as the batch"],
+)
+def test_an_unmarked_mean_is_found_whatever_the_scale_and_the_rest_of_the_batch(
+    w, extras
+):
+    def loss(w, batch):
+        return unmarked_variance(jnp.float32(w), batch[0])
+
+    batches = list(zip(split(X, 2), extras, strict=True))
+    assert compjax.diagnose(loss, w, batches).unmarked
+    with pytest.raises(ValueError, match="unmarked"):
+        compjax.evaluate(loss, w, batches)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_loss_that_cancels_to_zero_raises_no_alarm(seed):
+    assert abs(compjax.evaluate(centred, 1.3, normal(seed, 3, 8))) < 1e-6
+
+
+def centred(w, x):
+    return compjax.mean(compjax.standardize(w * x, 0))
+
+
+def test_diagnose_falls_back_for_a_loss_with_a_fixed_batch_size():
+    def loss(w, batch):
+        return compjax.mean(jnp.stack([w * batch[0], batch[1]])) ** 2
+
+    batches = [(x, jnp.ones(2)) for x in split(X, 2)]
+    assert compjax.diagnose(loss, 1.0, batches, steps=2).unmarked is False
+
+
+def test_diagnose_blames_a_short_batch():
+    result = compjax.diagnose(
+        lambda w, x: compjax.mean(w * x), 1.0, [X[:3], X[3:]], steps=9
+    )
+    assert "differ in size" in result.verdict
+
+
+def test_a_loss_that_is_a_mutable_object():
+    @dataclasses.dataclass
+    class Loss:
+        scale: float
+
+        def __call__(self, w, x):
+            return self.scale * variance(w, x)
+
+    loss = Loss(1.0)
+    assert_close(compjax.evaluate(loss, 1.0, split(X, 2)), 3.5)
+    loss.scale = 2.0
+    assert_close(compjax.evaluate(loss, 1.0, split(X, 2)), 7)
+
+
+def test_parameters_with_no_gradient():
+    with pytest.raises(TypeError, match="Split it off"):
+        compjax.exact_value_and_grad(
+            lambda p, x: variance(p[0], x), (1.0, jax.random.key(0)), [X]
+        )

@@ -225,6 +225,7 @@ def test_the_same_constructs_work_beside_a_marker():
     def loss(w, x):
         x = jax.vmap(lambda x: lax.cond(x > 2, jnp.sin, jnp.cos, x))(w * x)
         x = jax.vmap(jax.grad(jnp.tanh))(jax.nn.relu(x))
+        x = lax.select(x > 0, x, lax.stop_gradient(x))
         steps = lax.while_loop(lambda c: c < 3, lambda c: c + 1, 0)
         return compjax.mean(x) ** steps.astype(float)
 

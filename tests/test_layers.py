@@ -93,7 +93,7 @@ ARGUMENTS = [
     {"axis_name": "i", "wrap": shards, "axis_index_groups": [[0, 1], [2, 3]]},
 ]
 LINEN_ONLY = [
-    {"axis": (2, 1), "scale_init": RANDOM},
+    {"axis": (-1, 0), "scale_init": RANDOM},
     {
         "force_float32_reductions": False,
         "dtype": jnp.bfloat16,

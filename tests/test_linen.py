@@ -1,6 +1,7 @@
 """FullNorm and `convert` in linen models, inside a transformation."""
 
 import functools
+import pickle
 
 import chex
 import jax
@@ -112,8 +113,12 @@ class Tangle(nn.Module):
         self.lifted = nn.remat(nn.BatchNorm)(not self.train, epsilon=0.1)
         self.drop = nn.Dropout(self.dropout, deterministic=not self.train)
 
+    @staticmethod
+    def first(pair):
+        return pair[0]
+
     def encode(self, x):
-        return self.shared(self.shared(x)[0])[0]
+        return self.first(self.shared(self.shared(x)[0]))
 
     def __call__(self, x):
         x = self.drop(self.encode(x))
@@ -158,6 +163,7 @@ def test_convert_marks_every_layer_even_after_the_original_was_traced(variables)
     assert count_markers(converted, variables) == 6
     assert count_markers(converted, variables, method=Tangle.encode) == 2
     assert count_markers(converted, variables, method="encode") == 2
+    assert count_markers(pickle.loads(pickle.dumps(converted)), variables) == 6
     assert count_markers(converted.clone(train=False), variables) == 0
     assert count_markers(Tangle(), variables) == 0
 

@@ -77,6 +77,14 @@ def test_the_warm_up_lasts_for_64_values(size, options, silent):
     assert np.flatnonzero(grads)[0] == silent
 
 
+@pytest.mark.parametrize(("real", "silent"), [(1, 63), (16, 3), (64, 0), (0, 63)])
+def test_padding_does_not_shorten_the_warm_up(real, silent):
+    def loss(w, x):
+        return w + compjax.moments(w * x, where=jnp.arange(64) < real)[1]
+
+    assert np.flatnonzero(replay(loss, 1.0, normal(0, 70, 64))[1])[0] == silent
+
+
 def skewness(w, x):
     centred = x + w * x**2 - compjax.mean(x + w * x**2)
     return compjax.mean((centred / jnp.sqrt(compjax.mean(centred**2))) ** 3)

@@ -138,3 +138,27 @@ def test_bad_arguments(options, message):
     }
     with pytest.raises((TypeError, ValueError), match=message):
         compjax.sweep(optimizer, init, sample, X, **options)
+
+
+def test_a_swept_float_does_not_widen_the_state():
+    def build(momentum):
+        return optax.chain(
+            compjax.compositional_grad(squared_gap, X), optax.sgd(0.01, momentum)
+        )
+
+    def half(key):
+        return jnp.ones((), jnp.bfloat16)
+
+    found = compjax.sweep(
+        build,
+        half,
+        sample,
+        X,
+        steps=STEPS,
+        grid={"momentum": [0.5, 0.25]},
+        seeds=1,
+        progress=False,
+    )
+    assert_close(
+        float(found.params[0, 0]), float(single_run(build(0.5), 0, half)[0]), atol=0.05
+    )
