@@ -175,7 +175,9 @@ def main():
                 [[tasks.metric(task, w) for _, w in r[scored]] for r in runs]
             )
             last = metrics[method][:, -1]
-            cells.append(f"{last.mean():.1f} ± {last.std():.1f} {tuple(setting)}")
+            cells.append(
+                f"{last.mean():.1f} ± {last.std():.1f} ({', '.join(map(str, setting))})"
+            )
         theirs, ours = seconds["LibAUC"][-1], seconds["compjax"]
         reached = ours[metrics["compjax"].mean(0) >= metrics["LibAUC"].mean()]
         cells += [

@@ -7,7 +7,7 @@ import numpy as np
 from benchmarks import datasets
 
 SEEDS = 3
-LEARNING_RATES = (3e-4, 1e-3, 3e-3)
+LEARNING_RATES = (3e-5, 1e-4, 3e-4, 1e-3, 3e-3)
 GAMMAS = (0.1, 0.5, 0.9, 1.0)
 TASKS = {  # The batch size and the number of passes.
     "average_precision": (64, 15),

@@ -155,10 +155,10 @@ CASES = {
     "linen, 4 convolutions, batch 64": functools.partial(convolutional, 64),
     "linen, 4 convolutions, batch 2": functools.partial(convolutional, 2),
     **{
-        f"linen, {n} dense layers": functools.partial(perceptron, n) for n in (1, 6, 50)
+        f"linen, dense, depth {n}": functools.partial(perceptron, n) for n in (1, 6, 50)
     },
-    "NNX, 6 dense layers": nnx_perceptron,
-    "Equinox, 6 dense layers": equinox_perceptron,
+    "NNX, dense, depth 6": nnx_perceptron,
+    "Equinox, dense, depth 6": equinox_perceptron,
     **{
         f"{name}, {size}": functools.partial(ready_loss, head, *shape)
         for name, head in HEADS.items()
