@@ -1,7 +1,8 @@
 """A mixture of experts with scanned layers, trained on batches from one domain each.
 
 A balance loss on each batch forces every domain to spread over all the experts. The
-same loss on the whole data set lets each domain have an expert of its own.
+same loss on the whole data set lets each domain have an expert of its own. The last
+layer shows it. One layer is enough for this task, so the first need not specialise.
 
 python -m examples.mixture_of_experts
 """

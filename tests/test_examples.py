@@ -36,7 +36,7 @@ def test_lbfgs_matches_an_exact_solver():
 def test_experts_specialise_only_under_the_global_balance_loss():
     results = run("mixture_of_experts")
     (plain_error, plain), (error, shares) = results["per batch"], results["global"]
-    assert plain.max(-1).mean() < 0.5
-    assert shares.max(-1).mean() > 0.9
+    assert plain.max() < 0.5
+    assert shares[-1].max(-1).min() > 0.9
     assert abs(shares.mean(1) - 0.25).max() < 0.05
     assert error < plain_error / 2

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import compjax
 from tests.helpers import (
+    STANDARD_X,
     X,
     assert_close,
     assert_settles,
@@ -105,7 +106,11 @@ def test_any_split_gives_the_same_gradient(batches):
 def test_without_adjoint_tracking_a_bias_remains():
     batches = split((*P_DATA, None), 1)
     _, grads, _ = settle(problem_p, jnp.array([1.0, 0, 0]), batches, adjoint_rate=1)
-    assert abs(grads[1] - 0.076360) > 0.05
+    z, target, bump = STANDARD_X, P_DATA[2], P_DATA[1]
+    # Each row's cotangent then flows only into that row's own share of the moments.
+    expected = np.mean(-2 * (z - target) * z**2 * bump) / X.std()
+    assert_close(grads[1], expected, atol=1e-3)
+    assert abs(expected - 0.076360) > 0.03
 
 
 def variance(w, x):

@@ -12,7 +12,6 @@ from tests.helpers import (
     X,
     assert_close,
     normal,
-    one_over_k,
     repeat,
     replay,
     split,
@@ -101,7 +100,7 @@ def test_bfloat16_parameters_accumulate_in_a_scan():
     assert_close(float(w), 1.2025, atol=0.01)
 
 
-@pytest.mark.parametrize("rate", ["auto", one_over_k])
+@pytest.mark.parametrize("rate", ["auto", 0.1])
 @pytest.mark.parametrize(
     "loss",
     [
