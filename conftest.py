@@ -12,6 +12,9 @@ jax.config.update("jax_num_cpu_devices", 4)
 # Most of the time goes on compiling programs that are too small to gain from it.
 jax.config.update("jax_disable_most_optimizations", True)
 
+# These modules have no doctests, and need frameworks that may be missing.
+collect_ignore = ["compjax/equinox.py", "compjax/linen.py", "compjax/nnx.py"]
+
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25
 )

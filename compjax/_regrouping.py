@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from compjax._passes import Passes
+
 _SCATTERED_ROWS = 16
 
 
@@ -97,28 +99,37 @@ def exchanged(sample: Sequence[Any]) -> Groupings | None:
 
 
 def matters(
-    groupings: Groupings, params: Any, solve: Callable[[Any, list[Any]], Any]
+    groupings: Groupings, passes: Passes, solve: Callable[[Passes], Any]
 ) -> bool:
-    """Whether the grouping changes ``solve(params, batches)`` by more than rounding."""
+    """Whether the grouping changes the arrays from ``solve`` by more than rounding."""
 
     def flatten(result: Any) -> np.ndarray:
         return np.concatenate(
             [np.ravel(x).astype(float) for x in jax.tree.leaves(result)]
         )
 
-    result = solve(params, groupings.before)
-    before, after = flatten(result), flatten(solve(params, groupings.after))
+    def rounding(tree: Any) -> float:
+        return 8 * max(float(jnp.finfo(x.dtype).eps) for x in jax.tree.leaves(tree))
+
+    first = passes.over(passes.params, groupings.before)
+    result = solve(first)
+    before, after = (
+        flatten(result),
+        flatten(solve(passes.over(passes.params, groupings.after))),
+    )
     if not np.isfinite([before, after]).all():
         return False
-    rounding = 8 * max(float(jnp.finfo(x.dtype).eps) for x in jax.tree.leaves(result))
-    excess = np.linalg.norm(after - before) - max(
-        groupings.tolerance, rounding
-    ) * np.linalg.norm(before)
+    allowed = max(groupings.tolerance, rounding(result)) * np.linalg.norm(before)
+    # A result that cancels to 0 keeps the rounding errors of its terms.
+    if statistics := [total.value for total in first.statistics()]:
+        allowed += rounding(statistics) * np.fmin(np.abs(flatten(statistics)).max(), 1)
+    excess = np.linalg.norm(after - before) - allowed
 
-    # A loss that is near 0, or ill-conditioned, moves as much with a rounding error.
     def sensitivity(units: int) -> Any:
+        """An ill-conditioned result moves as much when its inputs are rounded."""
         batches = [_nudge(b, units * (-1) ** i) for i, b in enumerate(groupings.before)]
-        return np.linalg.norm(flatten(solve(_nudge(params, units), batches)) - before)
+        nudged = solve(passes.over(_nudge(passes.params, units), batches))
+        return np.linalg.norm(flatten(nudged) - before)
 
     return bool(excess > 0) and all(
         excess > 4 * sensitivity(units) for units in (1, -2, 3)

@@ -79,10 +79,6 @@ def diagnose(
 
 def _unmarked_lines(passes: Passes) -> list[str] | None:
     """Where to look for an unmarked mean. Empty if there is none; None if unknown."""
-
-    def solve(params: Any, batches: list[Any]) -> Any:
-        return passes.over(params, batches).value_and_grad()[1]
-
     groupings = _regrouping.scattered(passes.sample)
     try:
         bodies = (
@@ -96,7 +92,7 @@ def _unmarked_lines(passes: Passes) -> list[str] | None:
         groupings = _regrouping.exchanged(passes.sample)
     if groupings is None:
         return None
-    if not _regrouping.matters(groupings, passes.params, solve):
+    if not _regrouping.matters(groupings, passes, lambda p: p.value_and_grad()[1]):
         return []
     lines = _dependence.batch_reductions(*bodies) if bodies else []
     return lines or ["its reductions"]

@@ -121,12 +121,11 @@ def _passes(
     if not check:
         return passes
 
-    def solve(params: Any, batches: list[Any]) -> Any:
-        return jax.tree.leaves(passes.over(params, batches).value())[0]
-
     sample = passes.sample
     groupings = _regrouping.exchanged(sample) or _regrouping.scattered(sample)
-    if groupings and _regrouping.matters(groupings, passes.params, solve):
+    if groupings and _regrouping.matters(
+        groupings, passes, lambda p: jax.tree.leaves(p.value())[0]
+    ):
         raise ValueError(
             "The loss changes when the rows of two batches are regrouped, so its "
             "full-data value cannot be found batch by batch. A mean over examples is "

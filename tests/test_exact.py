@@ -291,7 +291,7 @@ def test_an_unmarked_mean_is_found_whatever_the_scale_and_the_rest_of_the_batch(
         compjax.evaluate(loss, w, batches)
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(20))
 def test_a_loss_that_cancels_to_zero_raises_no_alarm(seed):
     assert abs(compjax.evaluate(centred, 1.3, normal(seed, 3, 8))) < 1e-6
 
