@@ -119,6 +119,9 @@ def assert_same(found, expected):
 def test_flax_layers_match_batch_norm(framework, arguments):
     step, batch_norm, full_norm = FLAX[framework]
     arguments = {"x": INPUT, **arguments}
+    grouped = framework == "nnx" and "axis_index_groups" in arguments
+    if grouped and jax.__version_info__[:2] == (0, 11):
+        pytest.skip("XLA crashes compiling this, for NNX's own BatchNorm too")
     if framework == "nnx" and jnp.iscomplexobj(arguments["x"]):
         # NNX's BatchNorm cannot store the complex mean either.
         with pytest.raises((Warning, TypeError, ValueError)):
