@@ -61,8 +61,11 @@ def _find_pair(sample: Sequence[Any]) -> _Pair | None:
         if candidates:
             _, sizes = max(candidates)
             # Equal floats are model state, even if their length is the batch size.
+            # But two single rows often agree, as in a label.
+            single = sizes == (1, 1)
             has_rows = [
-                length == sizes and (d or not jnp.issubdtype(x.dtype, jnp.floating))
+                length == sizes
+                and (d or single or not jnp.issubdtype(x.dtype, jnp.floating))
                 for (x, _), length, d in zip(leaves, lengths, differs, strict=True)
             ]
             return _Pair(a, b, has_rows, sizes)

@@ -334,3 +334,11 @@ def test_parameters_with_no_gradient():
         compjax.exact_value_and_grad(
             lambda p, x: variance(p[0], x), (1.0, jax.random.key(0)), [X]
         )
+
+
+def test_single_rows_whose_first_labels_are_equal():
+    def loss(w, batch):
+        return compjax.losses.dice(jax.nn.sigmoid(w * batch[0]), batch[1])
+
+    data = X, np.float32([0, 0, 1, 1])
+    assert_exact(loss, 0.5, Loader(data, [1] * 4), data)
