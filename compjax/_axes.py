@@ -51,9 +51,14 @@ def average_varying(x: jax.Array, axes: Names) -> jax.Array:
     return average(x, tuple(axis for axis in axes if axis in _varying(x)))
 
 
-def everywhere(condition: jax.Array, axes: Names) -> jax.Array:
-    """Whether a condition, such as one on sharded gradients, holds on every shard."""
-    return average_varying((~condition).astype("float32"), axes) == 0
+def varies(tree: Any) -> bool:
+    """Whether some array is known to differ between the shards of a `shard_map`."""
+    return any(map(_varying, jax.tree.leaves(tree)))
+
+
+def anywhere(condition: jax.Array, axes: Names) -> jax.Array:
+    """Whether a condition, such as one on sharded gradients, holds on some shard."""
+    return average_varying(condition.astype("float32"), axes) > 0
 
 
 def average(tree: T, axes: Names) -> T:
@@ -91,3 +96,8 @@ def shard_like(x: jax.Array, model: jax.Array) -> jax.Array:
     """The inverse of `replicate`."""
     sharding = jax.typeof(model).sharding
     return jax.sharding.reshard(x, sharding) if any(sharding.spec) else x
+
+
+def shaped_like(x: jax.Array, model: jax.Array) -> jax.Array:
+    """``x`` with the shape, the type and the sharding of ``model``."""
+    return shard_like(x.reshape(model.shape).astype(model.dtype), model)

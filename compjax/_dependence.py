@@ -25,11 +25,15 @@ class Role(NamedTuple):
         differentiable: Whether the loss has a derivative with respect to it.
         noisy: Whether that depends on the batch, other than through estimates.
         total: The number of values behind each entry, selected or not.
+        rows: The length of the longest batch array that it depends on.
+        trained: Whether the statistic depends on the parameters.
     """
 
     differentiable: bool
     noisy: bool
     total: int
+    rows: int
+    trained: bool
 
 
 class Analysis(NamedTuple):
@@ -53,6 +57,7 @@ class _Flow(NamedTuple):
     reached: int = 0  # The markers with respect to which it has a derivative.
     noisy: int = 0  # Those for which that derivative depends on the batch.
     depth: int = 0  # The longest chain of markers that leads to it.
+    trained: bool = False  # Whether it depends on the parameters.
 
 
 def analyse(program: Program, params: Any, batch: Any, depth: bool = False) -> Analysis:
@@ -61,6 +66,7 @@ def analyse(program: Program, params: Any, batch: Any, depth: bool = False) -> A
     Finding the ``depth`` takes time in proportion to the length of each scan.
     """
     counted: dict[int, int] = {}
+    inputs: dict[int, _Flow] = {}
     depths = {0}
 
     def run(body: Body, args: Sequence[_Flow]) -> list[_Flow]:
@@ -77,6 +83,7 @@ def analyse(program: Program, params: Any, batch: Any, depth: bool = False) -> A
         if isinstance(site, Marker):
             counted[site.index] = (unpack(operands, site.tag)[1] or _Flow()).rows
             flow = _through(name, operands)
+            inputs[site.index] = flow
             reached = flow.reached | 1 << site.index
             rows = 0 if site.tag.size is None else flow.rows
             flow = flow._replace(rows=rows, reached=reached, depth=flow.depth + depth)
@@ -99,7 +106,7 @@ def analyse(program: Program, params: Any, batch: Any, depth: bool = False) -> A
             return joined + outputs[size:]
         return run(site[0], operands)
 
-    args = [_Flow() for _ in jax.tree.leaves(params)]
+    args = [_Flow(trained=True) for _ in jax.tree.leaves(params)]
     args += [_Flow(max((1, *jnp.shape(x)[:1]))) for x in jax.tree.leaves(batch)]
     loss = run(program.body, args)[0]
     roles = [
@@ -108,6 +115,8 @@ def analyse(program: Program, params: Any, batch: Any, depth: bool = False) -> A
             noisy=bool(loss.noisy >> m.index & 1),
             # An array passed to `track` as its count is a count of the batch's rows.
             total=max(counted[m.index], 1) if m.tag.total is None else m.tag.total,
+            rows=inputs[m.index].rows,
+            trained=inputs[m.index].trained,
         )
         for m in program.markers
     ]
@@ -154,6 +163,7 @@ def _join(flows: Iterable[_Flow]) -> _Flow:
             a.reached | b.reached,
             a.noisy | b.noisy,
             max(a.depth, b.depth),
+            a.trained or b.trained,
         ),
         flows,
         _Flow(),

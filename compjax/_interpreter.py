@@ -64,12 +64,14 @@ class Body:
         consts: The values of its constants.
         sites: By equation, the marker that it is or the marked bodies that it calls.
         span: The indices of all markers within.
+        unused: The positions of equations to leave out.
     """
 
     jaxpr: Any
     consts: Sequence[Any]
     sites: dict[int, "Marker | list[Body]"]
     span: range
+    unused: frozenset[int] = frozenset()
 
 
 Handler = Callable[[Marker, Any, Parts, Any, Any], tuple[Parts, Any]]
@@ -125,10 +127,14 @@ class Program:
         Returns:
             The function's output and each marker's result, stacked over its loops.
         """
-        slots = dict(enumerate(zip(given, blanks, strict=True)))
-        outputs, results = _run(handler, self.body, jax.tree.leaves(args), slots)
-        output = jax.tree.unflatten(jax.tree.structure(self.output), outputs)
-        return output, [results[index] for index in slots]
+        outputs, results = _run_all(self.body, handler, given, blanks, args)
+        return jax.tree.unflatten(jax.tree.structure(self.output), outputs), results
+
+    def probe(
+        self, handler: Handler, given: Sequence[Any], blanks: Sequence[Any], *args: Any
+    ) -> list[Any]:
+        """The results of `run`, without the work and effects that feed no marker."""
+        return _run_all(_prune(self.body, []), handler, given, blanks, args)[1]
 
 
 def scan_layout(eqn: Any) -> tuple[int, int]:
@@ -156,9 +162,11 @@ def walk(
     env.update(zip(body.jaxpr.invars, args, strict=True))
 
     def read(atom: Any) -> Any:
-        return constant(atom.val) if isinstance(atom, core.Literal) else env[atom]
+        return constant(atom.val) if isinstance(atom, core.Literal) else env.get(atom)
 
     for position, eqn in enumerate(body.jaxpr.eqns):
+        if position in body.unused:
+            continue
         outputs = apply(eqn, body.sites.get(position), [read(v) for v in eqn.invars])
         env.update(zip(eqn.outvars, outputs, strict=True))
     return [read(v) for v in body.jaxpr.outvars]
@@ -287,6 +295,30 @@ def _marker(eqn: Any, index: int, scope: _Scope) -> Marker:
 
 
 # Replacing markers.
+
+
+def _prune(body: Body, outputs: Sequence[Any]) -> Body:
+    """Leaves out the equations that feed neither a marker nor one of ``outputs``."""
+    needed, unused = set(map(id, outputs)), set()
+    for position, eqn in reversed(list(enumerate(body.jaxpr.eqns))):
+        if position in body.sites or not needed.isdisjoint(map(id, eqn.outvars)):
+            needed.update(map(id, eqn.invars))
+        else:
+            unused.add(position)
+    sites = body.sites | {
+        position: [_prune(inner, inner.jaxpr.outvars) for inner in site]
+        for position, site in body.sites.items()
+        if isinstance(site, list)
+    }
+    return dataclasses.replace(body, sites=sites, unused=frozenset(unused))
+
+
+def _run_all(
+    body: Body, handler: Handler, given: Sequence[Any], blanks: Sequence[Any], args: Any
+) -> tuple[list[Any], list[Any]]:
+    slots = dict(enumerate(zip(given, blanks, strict=True)))
+    outputs, results = _run(handler, body, jax.tree.leaves(args), slots)
+    return outputs, [results[index] for index in slots]
 
 
 def _run(

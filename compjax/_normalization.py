@@ -11,27 +11,40 @@ from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from compjax._reduction import Options, as_mask, reduce, widen
-from compjax._statistics import Moments
+from compjax._statistics import Moments, Parts
 
 exact_statistics = jax.make_user_context(False)
 """Whether markers will hold exact statistics, which then replace running averages."""
 
 
+@functools.partial(jax.jit, static_argnames=["axes", "epsilon"])
 def normalize(
     x: ArrayLike,
-    mean: jax.Array,
-    variance: jax.Array,
+    axes: tuple[int, ...],
+    moments: Parts,
     epsilon: float,
     where: ArrayLike | None,
     scale: jax.Array | None = None,
+    bias: jax.Array | None = None,
+    centre: jax.Array | None = None,
 ) -> jax.Array:
-    """Returns ``(x - mean) / sqrt(variance + epsilon) * scale``."""
-    centred = widen(x) - mean
+    """Returns ``(x - mean) / sqrt(variance + epsilon) * scale + bias``.
+
+    The statistics and the weights lack ``axes``. ``x`` is first centred on a constant,
+    by default the mean itself. The rest joins the bias, so that the two share one
+    reduction in the backward pass.
+    """
+    mean, variance = moments
+    centre = lax.stop_gradient(mean if centre is None else centre)
+    centred = widen(x) - jnp.expand_dims(centre, axes)
     if where is not None:  # A NaN pad would reach the gradient through the variance.
         selected = as_mask(where, centred.shape)
         centred = jnp.where(selected | jnp.isfinite(centred), centred, 0)
     factor = lax.rsqrt(variance + epsilon).astype(centred.dtype)
-    return centred * (factor if scale is None else factor * scale)
+    factor = factor if scale is None else factor * scale.reshape(mean.shape)
+    shift = (centre - mean) * factor
+    shift = shift if bias is None else shift + bias.reshape(mean.shape)
+    return centred * jnp.expand_dims(factor, axes) + jnp.expand_dims(shift, axes)
 
 
 class Normalized(NamedTuple):
@@ -80,14 +93,12 @@ def full_norm(
     where = None if mask is None else jnp.asarray(mask, bool)
     options = Options(axis_name=axis_name, groups=axis_index_groups)
     (mean, variance), count = reduce(Moments(epsilon), x, axes, where, False, options)
-
-    def spread(per_feature: jax.Array) -> jax.Array:
-        return jnp.expand_dims(per_feature.reshape(mean.shape), axes)
-
-    scale = None if scale is None else spread(scale)
-    output = normalize(x, spread(mean), spread(variance), epsilon, where, scale)
-    if bias is not None:
-        output += spread(bias)
+    own = None
+    if mask is None and axis_name is None:  # The variance has centred on this already.
+        own = widen(x).sum(axes) / max(x.size // mean.size, 1)
+    output = normalize(
+        x, axes, (mean, variance), float(epsilon), where, scale, bias, own
+    )
     valid = jnp.isfinite(variance)
     return Normalized(
         output, mean, variance, valid if count is None else valid & (count > 0)

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from compjax import _axes, _dependence, _groups
+from compjax import _axes, _dependence, _matching
 from compjax._interpreter import Marker
 from compjax._normalization import exact_statistics
 from compjax._statistics import Parts, divide
@@ -57,7 +57,7 @@ class Kernel:
                     "on all the data instead."
                 )
         self.analysis = _dependence.analyse(self.program, params, batch, depth=True)
-        self.estimates = list(map(_groups.blank_estimate, self.program.markers))
+        self.estimates = list(map(_matching.describe, self.program.markers))
         self.nothing = list(map(_nothing, self.program.markers))
         self.forward = jax.jit(self._forward)
         self.backward = jax.jit(self._backward)
@@ -207,7 +207,7 @@ class Passes:
         for batch in batches:
             kernel = self.kernel(batch)
             if kernel not in self._met:
-                _groups.check_match(kernel.program.markers, self.first.estimates)
+                _matching.check_match(kernel.program.markers, self.first.estimates)
                 self._met.add(kernel)
             # Waiting keeps batches from piling up in the device's queue.
             sums, output = jax.block_until_ready(add(kernel, batch, sums))

@@ -47,6 +47,11 @@ def widen(x: ArrayLike) -> jax.Array:
     return x.astype(dtype if dtype.itemsize >= 4 else jnp.float32)
 
 
+def averaged_axes(axis: Axis, ndim: int) -> tuple[int, ...]:
+    """A marker's ``axis`` as a tuple, with none negative."""
+    return normalize_axis_tuple(range(ndim) if axis is None else axis, ndim)
+
+
 def broadcast(argument: str, x: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
     """Broadcasts a marker's argument to the shape of the marked array."""
     x = jnp.asarray(x)
@@ -82,7 +87,7 @@ def reduce(
 ) -> tuple[Parts, jax.Array | None]:
     """The marked statistic of ``x``, and with a mask the count behind each entry."""
     x = widen(x)
-    axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
+    axes = averaged_axes(axis, x.ndim)
     mask = None if where is None else as_mask(where, x.shape)
     is_complex = jnp.iscomplexobj(x)
     if is_complex:
@@ -108,6 +113,7 @@ def reduce(
     return statistic, weight
 
 
+@functools.partial(jax.jit, static_argnames=["kind", "axes", "total"])
 def _statistic(
     kind: Mean, x: jax.Array, axes: tuple[int, ...], mask: jax.Array | None, total: int
 ) -> tuple[Parts, jax.Array | None]:

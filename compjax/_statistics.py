@@ -1,7 +1,10 @@
 """The three kinds of statistic, and how averages of each kind combine."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +24,11 @@ def lerp(old: jax.Array, new: jax.Array, gain: jax.Array | float) -> jax.Array:
 def divide(a: jax.Array, b: jax.Array) -> jax.Array:
     """Returns ``a / b`` for ``b >= 0``, where ``a`` is 0 wherever ``b`` is."""
     return a / jnp.where(b > 0, b, 1)
+
+
+def select(condition: jax.Array, chosen: Any, other: Any) -> Any:
+    """`jnp.where` over two pytrees."""
+    return jax.tree.map(functools.partial(jnp.where, condition), chosen, other)
 
 
 def log_average_exp(x: jax.Array, top: jax.Array, average: Average) -> jax.Array:
@@ -45,7 +53,15 @@ def variance(
 
 @dataclasses.dataclass(frozen=True)
 class Mean:
-    """A plain average, and the interface that the other kinds refine."""
+    """A plain average, and the interface that the other kinds refine.
+
+    Attributes:
+        parts: The number of arrays in the statistic.
+        largest_noise: The `distance` past which a batch is no further from an estimate.
+    """
+
+    parts: ClassVar[int] = 1
+    largest_noise: ClassVar[float] = math.inf
 
     def __str__(self) -> str:
         return type(self).__name__.lower()
@@ -65,15 +81,21 @@ class Mean:
         """
         return seen
 
-    def units(self, estimate: Parts) -> tuple[jax.Array | float, ...]:
-        """The scale in which adjoints and innovations are kept."""
+    def per_unit(self, estimate: Parts) -> tuple[jax.Array | float, ...]:
+        """One over the units in which adjoints and innovations are kept."""
         return (1.0,)
 
     def innovation(self, old: Parts, seen: Parts, new: Parts) -> Parts:
-        """How far a batch lay from the estimate, in `units`. Zero on average."""
+        """How far a batch lay from the estimate, in units. Zero on average."""
         return (seen[0] - old[0],)
 
-    def magnitude(self, estimate: Parts) -> jax.Array | float:
+    def distance(self, a: Parts, b: Parts, estimate: Parts) -> Parts:
+        """How far apart two statistics near ``estimate`` are, in its units."""
+        ends = self.linearize(a, estimate), self.linearize(b, estimate)
+        parts = zip(*ends, self.per_unit(estimate), strict=True)
+        return tuple(jnp.abs(x - y) * factor for x, y, factor in parts)
+
+    def magnitude(self, estimate: Parts) -> jax.Array:
         """The error in the first part that would be an error of 100%."""
         return estimate[0]
 
@@ -81,6 +103,8 @@ class Mean:
 @dataclasses.dataclass(frozen=True)
 class LogMeanExp(Mean):
     """The logarithm of an average of exponentials, never leaving the log domain."""
+
+    largest_noise: ClassVar[float] = 1.0
 
     def blend(self, old: Parts, seen: Parts, gain: jax.Array) -> Parts:
         # Without the shift, a small gain is lost in the rounding of a large estimate.
@@ -100,8 +124,11 @@ class LogMeanExp(Mean):
     def innovation(self, old: Parts, seen: Parts, new: Parts) -> Parts:
         return (jnp.exp(seen[0] - new[0]) - self.change_of_units(old, new),)
 
-    def magnitude(self, estimate: Parts) -> jax.Array | float:
-        return 1.0
+    def distance(self, a: Parts, b: Parts, estimate: Parts) -> Parts:
+        return (jnp.abs(a[0] - b[0]),)
+
+    def magnitude(self, estimate: Parts) -> jax.Array:
+        return jnp.ones_like(estimate[0])
 
     def change_of_units(self, old: Parts, new: Parts) -> jax.Array:
         """``exp(old) / exp(new)``, kept finite when an estimate collapses."""
@@ -113,6 +140,7 @@ class Moments(Mean):
     """A mean with its centred variance, combined by the law of total variance."""
 
     epsilon: float
+    parts: ClassVar[int] = 2
 
     def __post_init__(self) -> None:
         if isinstance(self.epsilon, jax.core.Tracer) or not self.epsilon >= 0:
@@ -135,16 +163,16 @@ class Moments(Mean):
     def linearize(self, seen: Parts, estimate: Parts) -> Parts:
         return seen[0], seen[1] + jnp.square(seen[0] - estimate[0])
 
-    def units(self, estimate: Parts) -> tuple[jax.Array | float, ...]:
+    def per_unit(self, estimate: Parts) -> tuple[jax.Array | float, ...]:
         square = estimate[1] + self.epsilon
-        square = jnp.where(square == 0, 1, square)
-        return jnp.sqrt(square), square
+        factor = lax.rsqrt(square if self.epsilon else jnp.where(square, square, 1))
+        return factor, factor * factor
 
     def innovation(self, old: Parts, seen: Parts, new: Parts) -> Parts:
-        deviation, square = self.units(new)
+        per_deviation, per_square = self.per_unit(new)
         shift = seen[0] - old[0]
         spread = seen[1] + shift * (seen[0] - new[0])
-        return shift / deviation, (spread - old[1]) / square
+        return shift * per_deviation, (spread - old[1]) * per_square
 
 
 def pool_by_count(

@@ -1,233 +1,160 @@
 """One step of the estimator: the phases of `_trackers` around one pass of the loss."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 
-from compjax import _axes, _groups, _rates, _tables, _trackers
-from compjax._dependence import Role
-from compjax._interpreter import Marker, Program
+from compjax import (
+    _control,
+    _groups,
+    _memory,
+    _rates,
+    _review,
+    _tables,
+    _trackers,
+    _withholding,
+)
+from compjax._gradient import differentiate
+from compjax._plan import Plan
 from compjax._rates import Rate
 from compjax._statistics import Moments, Parts
-from compjax._trackers import Observation, Prior
-from compjax.state import CompositionalState
-
-# How many non-finite gradients may be replaced by zeros before they are passed on:
-# until the first finite one, and while the cause is an estimate still at 0.
-_PATIENCE = 100
-_PATIENCE_AT_ZERO = 10_000
+from compjax._tuning import ENOUGH_VALUES
+from compjax.state import CompositionalState, Estimate
 
 
-class Plan(NamedTuple):
-    """A traced loss and the settings of its step.
+class _Begun(NamedTuple):
+    """A group of markers before the loss runs. The names are those of `_trackers`."""
 
-    Attributes:
-        program: The loss.
-        roles: Each marker's part in it.
-        rates: Each marker's rate.
-        adjoint_rate: The adjoints' rate, if it is another.
-        warmup_steps: The number of first steps with a zero gradient, if it is set.
-        axes: The named axes over which the batch is split.
-    """
-
-    program: Program
-    roles: Sequence[Role]
-    rates: Sequence[Rate]
-    adjoint_rate: Rate | None
-    warmup_steps: int | jax.Array | None
-    axes: _axes.Names
+    group: _groups.Group
+    memory: jax.Array
+    total: Any
+    fixed: jax.Array | None
+    prepared: tuple[_trackers.Prior, jax.Array]
+    starts: list[Any]
 
 
-def step(
-    plan: Plan, params: Any, batch: Any, state: CompositionalState
-) -> tuple[Any, Any, CompositionalState]:
+def step(plan: Plan, state: CompositionalState) -> tuple[Any, Any, CompositionalState]:
     """Returns the loss's output, the gradient estimate and the new state."""
-    groups = _groups.group(state.estimates)
-    values = [estimate.parts for estimate in state.estimates]
+    groups = zip(_groups.group(state.estimates), state.trackers, strict=True)
+    begun = [_begin(plan, group, memory, state.steps) for group, memory in groups]
+    priors: dict[int, _trackers.Prior] = {}
+    for b in begun:
+        priors |= b.group.split(b.prepared[0], b.starts)
+    tables = state.tables_by_marker()
+    for i, table in tables.items():
+        if (rate := _fixed(plan.rates[i], state.steps, table.memory)) is not None:
+            rate = jnp.full_like(table.current_rate, rate)
+            tables[i] = table._replace(current_rate=rate)
 
-    def fixed(rate: Rate | None, dtype: jnp.dtype) -> jax.Array | None:
-        if rate is None or _rates.is_auto(rate):
-            return None
-        return _rates.at_step(rate, state.steps, dtype)
-
-    prepared, priors = [], {}
-    for group, tracker in zip(groups, state.trackers, strict=True):
-        dtype = tracker.mass.dtype
-        rate = fixed(plan.rates[min(group.lanes)], dtype)
-        value = group.stack(values)
-        prior = _trackers.prepare(tracker, value, rate, fixed(plan.adjoint_rate, dtype))
-        prepared.append((group, tracker, prior, rate))
-        priors.update(group.split(prior))
-
-    tables = {}
-    for index, table in state.tables_by_marker().items():
-        if (rate := fixed(plan.rates[index], table.memory.dtype)) is not None:
-            table = table._replace(current_rate=jnp.full_like(table.current_rate, rate))
-        tables[index] = table, values[index]
-
-    output, grads, seen, cotangents = _differentiate(
-        plan, priors, tables, params, batch
+    output, grads, seen, cotangents = differentiate(
+        plan, state.estimates, priors, tables
     )
 
-    finite = [jnp.isfinite(g).all() for g in jax.tree.leaves(grads)]
-    sound = functools.reduce(jnp.logical_and, finite, jnp.array(True))
-    sound = _axes.everywhere(sound, plan.axes)
-    observations = [group.stack(seen) for group in groups]
-    if plan.warmup_steps is None:
-        # A variance of a few values can be nearly 0, and its gradient then explodes.
-        too_few = [
-            _trackers.too_few_values(tracker, observed)
-            for (group, tracker, _, rate), observed in zip(
-                prepared, observations, strict=True
-            )
-            if isinstance(group.form.kind, Moments) and rate is None
-        ]
-        warming = jnp.array(too_few).any() & (state.steps < _rates.ENOUGH_VALUES - 1)
-    else:
-        warming = state.steps < plan.warmup_steps
-
-    skipped = singular = jnp.array(False)
-    estimates, trackers = list(state.estimates), []
-    for (group, tracker, prior, rate), observed in zip(
-        prepared, observations, strict=True
-    ):
-        value, tracker, bad, at_zero = _trackers.update(
-            tracker,
-            prior,
-            observed,
-            group.stack(cotangents),
-            rate,
-            sound,
-            warming,
-            kind=group.form.kind,
-        )
-        trackers.append(tracker)
-        skipped, singular = skipped | bad, singular | at_zero
-        for index, parts in group.split(value).items():
-            parts = tuple(part.reshape(values[index][0].shape) for part in parts)
-            estimates[index] = estimates[index].with_parts(parts)
-    new_tables = []
-    for index, (table, value) in tables.items():
-        tune = _rates.is_auto(plan.rates[index])
-        value, table = _tables.update(table, value, seen[index], tune)
-        estimates[index] = estimates[index].with_parts(value)
-        new_tables.append(table)
-        skipped |= seen[index].bad_values.any()
-
-    patience = jnp.where(state.started, 0, _PATIENCE)
-    patience = jnp.where(singular, _PATIENCE_AT_ZERO, patience)
-    withhold = ~sound & ~warming & (state.withheld < patience)
+    observations = [b.group.stack(seen) for b in begun]
+    warming = _warming(plan, state, begun, observations)
+    arrays = {i: e.arrays for i, e in enumerate(state.estimates)}
+    stepped, statuses = [], [jnp.int32(_trackers.FINE)]
+    for b, observed in zip(begun, observations, strict=True):
+        new, status = _finish(b, arrays, observed, cotangents, warming)
+        arrays |= b.group.split(_memory.join(new.after), b.starts)
+        stepped.append(new)
+        statuses.append(status)
+    values = dict(arrays)
+    for i, table in tables.items():
+        tune = _rates.is_auto(plan.rates[i])
+        arrays[i], tables[i] = _tables.update(table, arrays[i], seen[i], tune)
+        values[i] = seen[i].value
+        statuses.append(jnp.int32(_trackers.NOT_FINITE) * seen[i].bad_values.any())
+    status = jnp.stack(statuses).max()
     state = state._replace(
-        estimates=tuple(estimates),
-        trackers=tuple(trackers),
-        tables=tuple(new_tables),
+        estimates=tuple(map(Estimate.with_arrays, state.estimates, arrays.values())),
+        trackers=tuple(new.memory for new in stepped),
+        tables=tuple(tables.values()),
+    )
+    tuned = {n: stepped[n] for n, b in enumerate(begun) if b.fixed is None}
+    state = _review.review(plan, state, tuned, list(values.values()))
+
+    loss = jax.tree.leaves(output)[0]
+    withhold = _withholding.withhold(
+        plan, state, stepped, loss, grads, status
+    ) & ~jnp.asarray(warming)
+    # The last condition never holds. It puts the review before the optimiser's update,
+    # which XLA can then make in place rather than on a copy of the parameters.
+    silent = warming | withhold | (state.anchor[-1] < 0)
+    state = state._replace(
         steps=optax.safe_increment(state.steps),
-        skipped=_trackers.count(state.skipped, skipped),
-        withheld=_trackers.count(state.withheld, withhold),
-        started=state.started | (sound & ~warming),
+        skipped=_count(state.skipped, status == _trackers.NOT_FINITE),
+        withheld=_count(state.withheld, withhold),
+        started=state.started | ~silent,
     )
-    grads = jax.tree.map(lambda g: jnp.where(warming | withhold, 0, g), grads)
-    return output, grads, state
+    return output, jax.tree.map(lambda g: jnp.where(silent, 0, g), grads), state
 
 
-def _differentiate(
-    plan: Plan,
-    priors: dict[int, Prior],
-    tables: dict[int, Any],
-    params: Any,
-    batch: Any,
-) -> tuple[Any, Any, list[Any], dict[int, Parts]]:
-    """Returns the loss's output, its gradient, and what each marker saw both ways."""
-
-    def handler(
-        marker: Marker, given: Any, statistic: Parts, weight: Any, rows: Any
-    ) -> Any:
-        seen = jax.tree.map(_axes.replicate, (statistic, weight, rows))
-        if not plan.roles[marker.index].differentiable:
-            seen = lax.stop_gradient(seen)
-        track = _track_statistic if rows is None else _track_rows
-        estimate, observation, term = track(plan, marker, given, *seen)
-        estimate = tuple(
-            _axes.shard_like(new.reshape(old.shape).astype(old.dtype), old)
-            for new, old in zip(estimate, statistic, strict=True)
-        )
-        return estimate, (lax.stop_gradient(observation), term)
-
-    def blank(marker: Marker) -> Any:
-        if marker.index in tables:
-            value, rows = tables[marker.index][1], marker.local_shape[0]
-            return _tables.no_visit(value, len(marker.loops), rows), None
-        prior = priors[marker.index]
-        column = prior.rate[..., :1]
-        return optax.tree.zeros_like(
-            (Observation(prior.value, prior.mass, column), column)
-        )
-
-    def objective(params: Any, probes: dict[int, Parts]) -> tuple[jax.Array, Any]:
-        markers = plan.program.markers
-        given = [tables.get(i) or (priors[i], probes[i]) for i in range(len(markers))]
-        output, results = plan.program.run(
-            handler, given, list(map(blank, markers)), params, batch
-        )
-        leaves = jax.tree.leaves(output)
-        total = loss = _axes.average_varying(jnp.asarray(leaves[0]), plan.axes)
-        for term in jax.tree.leaves([term for _, term in results]):
-            total += term.sum().astype(loss.dtype)
-        return total, (loss, leaves[1:], [seen for seen, _ in results])
-
-    probes = {i: optax.tree.zeros_like(prior.value) for i, prior in priors.items()}
-    gradient = jax.grad(objective, argnums=(0, 1), has_aux=True)
-    derivatives, (loss, aux, seen) = gradient(params, probes)
-    loss, (grads, cotangents) = _axes.average(
-        (loss, derivatives), _axes.unchecked(plan.axes)
-    )
-    output = jax.tree.unflatten(jax.tree.structure(plan.program.output), [loss, *aux])
-    return output, grads, seen, cotangents
+def _begin(
+    plan: Plan, group: _groups.Group, memory: jax.Array, step: jax.Array
+) -> _Begun:
+    total = group.column([role.total for role in plan.roles]).astype(memory.dtype)
+    rate = _fixed(plan.rates[min(group.lanes)], step, memory)
+    adjoint_rate = _fixed(plan.adjoint_rate, step, memory)
+    prepared = _trackers.prepare(memory, total, rate, adjoint_rate, layout=group.layout)
+    starts = _control.offsets(group.lengths, step)
+    return _Begun(group, memory, total, rate, prepared, starts)
 
 
-def _track_statistic(
-    plan: Plan, marker: Marker, given: Any, statistic: Parts, weight: Any, rows: Any
-) -> tuple[Parts, Any, Any]:
-    """An ordinary marker's estimate, its observation, and its term of the loss."""
-    (prior, probe), role = given, plan.roles[marker.index]
-    like = prior.value[0]
-
-    def flat(x: jax.Array) -> jax.Array:
-        return x.reshape(like.shape).astype(like.dtype)
-
-    total = jnp.full((*like.shape[:-1], 1), role.total, like.dtype)
-    seen = Observation(
-        tuple(map(flat, statistic)), total if weight is None else flat(weight), total
-    )
-    # Averaging a cotangent that only depends on estimates would make it lag twice.
-    automatic = _rates.is_auto(plan.rates[marker.index]) and plan.adjoint_rate is None
-    estimate, term = _trackers.substitute(
-        prior,
-        probe,
+def _finish(
+    begun: _Begun,
+    arrays: dict[int, Any],
+    seen: _memory.Observation,
+    cotangents: dict[int, Parts],
+    warming: Any,
+) -> tuple[_groups.Stepped, jax.Array]:
+    """A group after the step, and its status."""
+    group, memory, total, fixed, prepared, _ = begun
+    before = tuple(jnp.split(group.stack(arrays), group.layout.kind.parts, -1))
+    cotangent = group.stack(cotangents)
+    after, memory, status = _trackers.update(
+        memory,
+        before,
+        prepared,
         seen,
-        kind=marker.tag.kind,
-        masked=marker.tag.masked,
-        averaged=role.noisy or not automatic,
+        cotangent,
+        total,
+        fixed,
+        warming,
+        layout=group.layout,
     )
-    return estimate, seen, term
+    return _groups.Stepped(group, memory, before, after, seen, cotangent), status
 
 
-def _track_rows(
-    plan: Plan, marker: Marker, given: Any, statistic: Parts, weight: Any, rows: Any
-) -> tuple[Parts, Any, Any]:
-    """The same for a table, which has no term."""
-    table, value = given
-    if weight is None:
-        weight = jnp.full(marker.local_shape, plan.roles[marker.index].total)
-    statistic, weight, noise = optax.tree.cast(
-        (statistic, weight, rows.noise), table.memory.dtype
-    )
-    estimate, visit = _tables.substitute(
-        table, value, statistic, weight, noise, rows.ids, kind=marker.tag.kind
-    )
-    return estimate, visit, None
+def _fixed(rate: Rate | None, step: jax.Array, like: jax.Array) -> jax.Array | None:
+    if rate is None or _rates.is_auto(rate):
+        return None
+    return _rates.at_step(rate, step, like.dtype)
+
+
+def _count(counter: jax.Array, condition: Any) -> jax.Array:
+    """Adds 1 to an int32 counter where ``condition`` holds, without overflow."""
+    return jnp.where(condition, optax.safe_increment(counter), counter)
+
+
+def _warming(
+    plan: Plan,
+    state: CompositionalState,
+    begun: Sequence[_Begun],
+    seen: Sequence[_memory.Observation],
+) -> Any:
+    """Whether this is a warm-up step, given what the self-tuning markers saw."""
+    if plan.warmup_steps is not None:
+        return state.steps < plan.warmup_steps
+    # A variance of a few values can be nearly 0, and its gradient then explodes.
+    too_few = [
+        _trackers.too_few_values(b.memory, observed, b.total, layout=layout)
+        for b, observed in zip(begun, seen, strict=True)
+        if isinstance((layout := b.group.layout).kind, Moments)
+        and b.fixed is None
+        and (layout.masked or b.total.min() < ENOUGH_VALUES)
+    ]
+    return jnp.array(too_few, bool).any() & (state.steps < ENOUGH_VALUES - 1)

@@ -6,8 +6,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from compjax import _axes, _dependence, _groups, _rates, _step, _tables, _trackers
+from compjax import (
+    _axes,
+    _dependence,
+    _groups,
+    _matching,
+    _rates,
+    _review,
+    _step,
+    _tables,
+)
 from compjax._interpreter import Marker, Program
+from compjax._plan import Plan
 from compjax._rates import Rate
 from compjax.state import (
     CompositionalState,
@@ -99,19 +109,19 @@ def gradient_estimator(
     def init(params: Any, example_batch: Any) -> CompositionalState:
         register_with_flax()
         program = trace_loss(loss_fn, params, example_batch, has_aux, axes)
-        estimates = tuple(map(_groups.blank_estimate, program.markers))
-        values = [estimate.parts for estimate in estimates]
+        estimates = tuple(map(_matching.blank_estimate, program.markers))
         return CompositionalState(
             estimates=estimates,
             trackers=tuple(
-                _trackers.init(group.stack(values), group.form.masked)
-                for group in _groups.group(estimates)
+                g.layout.blank(sum(g.lengths), estimates[min(g.lanes)].dtype)
+                for g in _groups.group(estimates)
             ),
             tables=tuple(
-                _tables.init(e.parts[0], e.form.lanes)
+                _tables.init(e.parts[0], len(e.form.lanes))
                 for e in estimates
                 if e.form.table
             ),
+            anchor=_review.first_anchor(params),
             steps=jnp.zeros((), jnp.int32),
             skipped=jnp.zeros((), jnp.int32),
             withheld=jnp.zeros((), jnp.int32),
@@ -123,12 +133,14 @@ def gradient_estimator(
         _axes.unchecked(axes)  # Raises if an axis is not bound.
         with _axes.split_over(axes):
             program = trace_loss(loss_fn, params, batch, has_aux)
-        _groups.check_match(program.markers, old.estimates)
+        _matching.check_match(program.markers, old.estimates)
         _check_pooled(program.markers, axes)
         roles = _dependence.analyse(program, params, batch).roles
         rates = [rate_of(marker) for marker in program.markers]
-        plan = _step.Plan(program, roles, rates, adjoint_rate, warmup_steps, axes)
-        value, grads, new = _step.step(plan, params, batch, old)
+        plan = Plan(
+            program, params, batch, roles, rates, adjoint_rate, warmup_steps, axes
+        )
+        value, grads, new = _step.step(plan, old)
         return value, grads, replace_state(state, new)
 
     return GradientEstimator(init, value_and_grad)
@@ -162,7 +174,7 @@ def _check_pooled(markers: Sequence[Marker], axes: _axes.Names) -> None:
         if not set(axes) <= set(marker.tag.axis_names):
             raise ValueError(
                 f"The {marker} is not pooled over all of {axes}, so each shard would "
-                "have its own estimate. Remove the layer's axis_index_groups."
+                "have its own estimate. Remove the layer's axis_index_matching."
             )
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from compjax import _groups, _regrouping
+from compjax import _matching, _regrouping
 from compjax._passes import Passes
 from compjax.estimator import LossFn
 from compjax.state import find_state, replace_state
@@ -90,7 +90,7 @@ def calibrate(
     old = find_state(state)
     passes = Passes(loss_fn, params, batches, has_aux or old.aux is not None, progress)
     markers = passes.first.program.markers
-    _groups.check_match(markers, old.estimates)
+    _matching.check_match(markers, old.estimates)
 
     estimates = []
     for marker, estimate, total in zip(

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from compjax import _axes, _groups, _tables
+from compjax import _axes, _control, _groups, _matching, _tables
 from compjax._interpreter import Marker, Program
 from compjax._statistics import Parts
-from compjax.state import Estimate, find_state
+from compjax.state import CompositionalState, Estimate, find_state
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -53,7 +53,7 @@ def with_estimates(fn: Callable[P, T], state: Any) -> Callable[P, T]:
                 f"The {marker} has the name of a {estimate.form} in the "
                 "state. Use the same kind of marker as in the loss."
             )
-        _groups.check_shape(marker, estimate)
+        _matching.check_shape(marker, estimate)
         return tuple(jnp.asarray(part, marker.dtype) for part in estimate.parts)
 
     def handler(
@@ -106,13 +106,7 @@ def summary(state: Any) -> str:
             "summary needs the concrete state of one run. Call it outside `jit`, and "
             "pick a lane of a vmapped state with jax.tree.map(lambda x: x[i], state)."
         )
-    tables = state.tables_by_marker()
-    rates = {i: jax.tree.leaves(t.current_rate)[0] for i, t in tables.items()}
-    groups = _groups.group(state.estimates)
-    for group, tracker in zip(groups, state.trackers, strict=True):
-        (rate,) = jax.tree.leaves(tracker.tuner.current_rate)
-        rates.update(group.split(rate))
-
+    tables, rates = state.tables_by_marker(), _rates_by_marker(state)
     rows = [("marker", "kind", "shape", "estimate", "rate")]
     rows += [_row(estimate, rates[i]) for i, estimate in enumerate(state.estimates)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -125,6 +119,16 @@ def summary(state: Any) -> str:
         if bad := np.sum(jax.tree.leaves(table.bad_ids)):
             lines.append(f"{rows[index + 1][0]}: {bad} ids out of range were ignored")
     return _Text("\n".join(lines))
+
+
+def _rates_by_marker(state: CompositionalState) -> dict[int, jax.Array]:
+    tables = state.tables_by_marker()
+    rates = {i: jax.tree.leaves(t.current_rate)[0] for i, t in tables.items()}
+    memories = jax.tree.leaves(state.trackers)
+    for group, memory in zip(_groups.group(state.estimates), memories, strict=True):
+        rate = group.layout.unpack(jnp.asarray(memory)).tuner.rate
+        rates.update(group.split(rate, _control.offsets(group.lengths, state.steps)))
+    return rates
 
 
 def _row(estimate: Estimate, rate: jax.Array) -> tuple[str, str, str, str, str]:

@@ -17,6 +17,7 @@ from compjax._rates import Rate
 from compjax._reduction import (
     Axis,
     Options,
+    averaged_axes,
     broadcast,
     inexact,
     pool_and_mark,
@@ -152,11 +153,10 @@ def standardize(
         >>> print(compjax.standardize(jnp.array([7.0, 9.0]), axis=0, epsilon=0))
         [-1.  1.]
     """
-    centre, variance = moments(
+    statistics = moments(
         x,
         axis,
         where=where,
-        keepdims=True,
         epsilon=epsilon,
         name=name,
         rate=rate,
@@ -164,7 +164,8 @@ def standardize(
         index=index,
         size=size,
     )
-    return normalize(x, centre, variance, epsilon, where).astype(inexact(x))
+    axes = averaged_axes(axis, jnp.ndim(x))
+    return normalize(x, axes, statistics, float(epsilon), where).astype(inexact(x))
 
 
 def track(

@@ -7,36 +7,38 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 
 from compjax._statistics import Mean, Parts
 from compjax._tables import Table
-from compjax._trackers import Tracker
 
 T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
 class Form:
-    """What a marker and its estimate must agree on, besides name and shape.
+    """What a marker and its estimate must agree on, besides the name.
 
     Attributes:
         kind: The kind of statistic.
+        lanes: The lengths of the leading axes that come from `scan` and `vmap`.
+        shape: The statistic's shape after those.
         masked: Whether each entry has its own count.
-        lanes: The number of leading axes that come from `scan` and `vmap`.
         own_rate: Whether the marker was given a rate.
-        table: Whether it has a row for each example, after those leading axes.
+        table: Whether `shape` starts with a row for each example.
     """
 
     kind: Mean
+    lanes: tuple[int, ...]
+    shape: tuple[int, ...]
     masked: bool
-    lanes: int
     own_rate: bool
     table: bool
 
     def __str__(self) -> str:
         extras = ["a mask"] * self.masked + ["its own rate"] * self.own_rate
         extras += ["a table"] * self.table
-        extras += [f"{self.lanes} mapped or scanned axes"] * bool(self.lanes)
+        extras += [f"{len(self.lanes)} mapped or scanned axes"] * bool(self.lanes)
         extras += [f"{k}={v}" for k, v in dataclasses.asdict(self.kind).items()]
         return f"{self.kind} with {', '.join(extras)}" if extras else str(self.kind)
 
@@ -47,26 +49,52 @@ class Estimate:
     """The running estimate of one marker's full-data statistic.
 
     Attributes:
-        value: An array, or ``(mean, variance)`` for `moments` and `standardize`.
-            It has a leading axis for each `scan` or `vmap` around the marker.
+        arrays: What `value` is read from: a table's parts, or else one array with all
+            parts flattened and side by side. Internal.
         name: The marker's name, or None. Static.
         source: The file and line of the marker. Static.
         form: What sort of marker it is. Static.
     """
 
-    value: Any
+    arrays: Any
     name: str | None = dataclasses.field(metadata={"static": True})
     source: str = dataclasses.field(metadata={"static": True})
     form: Form = dataclasses.field(metadata={"static": True})
 
     @property
+    def value(self) -> Any:
+        """An array, or ``(mean, variance)`` for `moments` and `standardize`.
+
+        It has a leading axis for each `scan` or `vmap` around the marker.
+        """
+        parts = self.parts
+        return parts if parts[1:] else parts[0]
+
+    @property
     def parts(self) -> Parts:
         """The arrays of `value`."""
-        return tuple(jax.tree.leaves(self.value))
+        arrays = jax.tree.leaves(self.arrays)
+        if self.form.table:
+            return tuple(arrays)
+        shape = arrays[0].shape[:-1] + self.form.shape
+        parts = jnp.split(arrays[0], self.form.kind.parts, -1)
+        return tuple(part.reshape(shape) for part in parts)
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        """The type of `value`."""
+        return jax.tree.leaves(self.arrays)[0].dtype
+
+    def with_arrays(self, arrays: Any) -> "Estimate":
+        """A copy with other `arrays`."""
+        return dataclasses.replace(self, arrays=arrays)
 
     def with_parts(self, parts: Parts) -> "Estimate":
         """A copy whose `value` holds other arrays."""
-        return dataclasses.replace(self, value=parts if parts[1:] else parts[0])
+        if self.form.table:
+            return self.with_arrays(parts)
+        flat = [part.reshape(*self.form.lanes, -1) for part in parts]
+        return self.with_arrays(jnp.concatenate(flat, -1))
 
 
 class CompositionalState(NamedTuple):
@@ -74,19 +102,22 @@ class CompositionalState(NamedTuple):
 
     Attributes:
         estimates: One `Estimate` for each marker, in the order of tracing.
-        trackers: Adjoints, counts and rates, stacked over markers of one form.
+        trackers: Adjoints, counts and rates, stacked over markers of one layout.
         tables: The same for each marker with ``index=``, and its count of bad ids.
+        anchor: A sketch of earlier parameters, for tuning the rates.
         steps: The number of steps so far.
         skipped: The number of steps in which some statistic was not finite.
-        withheld: The number of non-finite gradients replaced by zeros at the start.
-        started: Whether there has been a finite gradient.
+        withheld: The number of gradients replaced by zeros, as ruined by estimates
+            that had yet to settle.
+        started: Whether a gradient has been passed on.
         loss: The last loss. Only the transformation fills it in.
         aux: The last auxiliary output. Only the transformation fills it in.
     """
 
     estimates: tuple[Estimate, ...]
-    trackers: tuple[Tracker, ...]
+    trackers: tuple[jax.Array, ...]
     tables: tuple[Table, ...]
+    anchor: jax.Array
     steps: jax.Array
     skipped: jax.Array
     withheld: jax.Array
@@ -140,10 +171,11 @@ def register_with_flax() -> None:
 
 @functools.cache
 def _register(register: Callable[..., None]) -> None:
-    register(
-        Estimate,
-        lambda estimate: {str(i): part for i, part in enumerate(estimate.parts)},
-        lambda estimate, saved: estimate.with_parts(
-            tuple(saved[str(i)] for i in range(len(estimate.parts)))
-        ),
-    )
+    def save(estimate: Estimate) -> dict[str, Any]:
+        return {str(i): x for i, x in enumerate(jax.tree.leaves(estimate))}
+
+    def restore(estimate: Estimate, saved: dict[str, Any]) -> Estimate:
+        leaves = [saved[key] for key in save(estimate)]
+        return jax.tree.unflatten(jax.tree.structure(estimate), leaves)
+
+    register(Estimate, save, restore)

@@ -39,6 +39,11 @@ def values(state):
     return [estimate.value for estimate in compjax.find_state(state).estimates]
 
 
+def rate_of(state):
+    """The rate of the first marker."""
+    return float(compjax.summary(state).splitlines()[1].split()[-1])
+
+
 def replay(loss, params, batches, state=None, **options):
     """Each step's value and gradient at fixed parameters, and the last state."""
     estimator = compjax.gradient_estimator(loss, **options)

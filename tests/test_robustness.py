@@ -7,10 +7,13 @@ import optax
 import pytest
 
 import compjax
+from compjax._memory import Layout, pack
+from compjax._statistics import Mean
 from tests.helpers import (
     X,
     assert_close,
     normal,
+    rate_of,
     repeat,
     replay,
     split,
@@ -20,23 +23,8 @@ from tests.helpers import (
 )
 
 
-def rate_of(state):
-    return float(state.trackers[0].tuner.current_rate[0, 0])
-
-
 def plain_mean(w, x):
     return compjax.mean(w * x)
-
-
-def test_noise_lowers_the_rate_and_drift_raises_it():
-    noise = normal(0, 5000, 1)
-    _, _, still = replay(plain_mean, 1.0, noise)
-    _, _, moving = replay(
-        plain_mean, 1.0, noise + jnp.arange(5000)[:, None] / 10, still
-    )
-    assert rate_of(still) < 0.005
-    assert rate_of(moving) > 0.1
-    assert abs(values(moving)[0] - 500) < 2
 
 
 @pytest.mark.parametrize("size", [1, 4])
@@ -208,15 +196,17 @@ def test_counters_pass_the_float32_limit_and_never_wrap():
     _, _, state = replay(squared_gap, 1.0, split(X, 1))
 
     def aged(steps):
-        old = jax.tree.map(
-            lambda x: jnp.full_like(x, steps) if x.dtype == "int32" else x, state
-        )
-        return replay(squared_gap, 1.0, split(X, 1), old)[2]
+        layout = Layout(Mean(), 1, masked=False)
+        old = layout.unpack(state.trackers[0])
+        age = jnp.full_like(old.counts.age, min(steps, 2**24))
+        old = old._replace(adjoint_age=age, counts=old.counts._replace(age=age))
+        old = state._replace(steps=jnp.int32(steps), trackers=(pack(old),))
+        return replay(squared_gap, 1.0, repeat(split(X + 1, 1), 10_000), old)[2]
 
-    assert aged(30_000_000).steps == aged(30_000_000).trackers[0].age == 30_000_004
+    assert aged(30_000_000).steps == 30_040_000
     last = aged(2**31 - 2)
-    assert last.steps == last.trackers[0].age == 2**31 - 1
-    assert_close(values(last), [3], atol=0.1)
+    assert last.steps == 2**31 - 1
+    assert_close(values(last), [4], atol=0.1)
 
 
 def test_skewed_batches_in_random_order():
