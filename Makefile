@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 
 PEER = $(VENV)-libauc
 
-.PHONY: demo test lint accuracy normalization scaling speed tables libauc test-libauc
+.PHONY: demo test lint accuracy bench defaults normalization libauc test-libauc
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m examples.demo
@@ -18,8 +18,13 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-accuracy normalization scaling speed tables: $(VENV)/.benchmarks
+accuracy defaults normalization: $(VENV)/.benchmarks
 	$(BIN)/python -m benchmarks.$@
+
+bench: $(VENV)/.benchmarks
+	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.tables
+	$(BIN)/python -m benchmarks.scaling
 
 libauc: $(PEER)/.ready
 	$(PEER)/bin/python -m benchmarks.ranking

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 import compjax
 from benchmarks.datasets import shuffled
-from benchmarks.problems import PROBLEMS
+from benchmarks.problems import PROBLEMS, lbfgs
 
 STEPS = {1: 120_000, 8: 60_000, 64: 10_000, 512: 2_000}
 LEARNING_RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1)
@@ -22,10 +22,17 @@ FIXED_RATES = (1.0, 0.3, 0.1, 0.03, 0.01, 0.003, 0.001)
 SEEDS = 5
 
 
-def train(problem, batches, learning_rate, rate):
-    """The parameters after Adam with cosine decay. ``rate=None`` is plain Adam."""
+def cosine(steps):
+    return optax.cosine_decay_schedule(1.0, steps)
+
+
+def train(problem, batches, learning_rate, rate, schedule, accumulate):
+    """The parameters after Adam. ``rate=None`` is plain Adam."""
     data = jax.tree.map(jnp.asarray, problem.data)
-    tx = optax.adam(optax.cosine_decay_schedule(learning_rate, len(batches)))
+    shape = schedule(len(batches) // accumulate)
+    tx = optax.adam(lambda step: learning_rate * shape(step))
+    if accumulate > 1:
+        tx = optax.MultiSteps(tx, accumulate)
     if rate is not None:
         example = jax.tree.map(lambda x: x[:1], data)
         tx = optax.chain(
@@ -43,12 +50,15 @@ def train(problem, batches, learning_rate, rate):
     return jax.lax.scan(step, (params, tx.init(params)), batches)[0][0]
 
 
-def gaps(problem, orders, rates, learning_rates=LEARNING_RATES):
+def gaps(
+    problem, orders, rates, learning_rates=LEARNING_RATES, schedule=cosine, accumulate=1
+):
     """Gaps by rate, learning rate and seed. ``rates`` may be None or "auto"."""
     fixed = isinstance(rates, tuple)
 
     def run(batches, learning_rate, rate):
-        return train(problem, batches, learning_rate, rate if fixed else rates)
+        rate = rate if fixed else rates
+        return train(problem, batches, learning_rate, rate, schedule, accumulate)
 
     for axes in ((0, None, None), (None, 0, None), (None, None, 0)):
         run = jax.vmap(run, axes)
@@ -63,19 +73,29 @@ def best(found):
     return found[rate, step], rate, LEARNING_RATES[step]
 
 
+def cell(seeds, learning_rate):
+    return f"{seeds.mean():.1e} ± {seeds.std():.0e} ({learning_rate:g})"
+
+
 def compare(problem, batch_size):
-    rows = len(jax.tree.leaves(problem.data)[0])
     steps = STEPS[batch_size]
-    orders = np.stack([shuffled(rows, batch_size, steps, s) for s in range(SEEDS)])
+    orders = np.stack(
+        [shuffled(problem.rows, batch_size, steps, s) for s in range(SEEDS)]
+    )
     plain, _, plain_step = best(gaps(problem, orders, None))
+    accumulated, _, _ = best(gaps(problem, orders, None, accumulate=8))
     auto, _, auto_step = best(gaps(problem, orders, "auto"))
-    fixed, rate, fixed_step = best(gaps(problem, orders, FIXED_RATES))
+    fixed, _, _ = best(gaps(problem, orders, FIXED_RATES))
+    solver = problem.gaps(lbfgs(problem.loss, problem.data, problem.start)[1])
+    reached = np.flatnonzero(solver <= auto.mean())
+    needed = reached[0] + 1 if len(reached) else "never"
     return [
-        f"{plain.mean():.1e} ± {plain.std():.0e} ({plain_step:g})",
-        f"{auto.mean():.1e} ± {auto.std():.0e} ({auto_step:g})",
-        f"{fixed.mean():.1e} ({fixed_step:g}, {FIXED_RATES[rate]:g})",
+        cell(plain, plain_step),
+        cell(auto, auto_step),
         f"{plain.mean() / auto.mean():,.1f}",
+        f"{accumulated.mean() / auto.mean():,.1f}",
         f"{auto.mean() / fixed.mean():.2f}",
+        f"{steps * batch_size / problem.rows:.0f}, {needed}",
     ]
 
 
@@ -87,8 +107,10 @@ def main():
     problems = {name: PROBLEMS[name]() for name in args.problems}
 
     print(
-        "| Problem | Batch | Plain Adam | compjax | Best fixed rate | Plain / compjax "
-        "| compjax / fixed |\n" + "|---" * 7 + "|"
+        "| Problem | Batch | Plain Adam | compjax | Plain / compjax "
+        "| Accumulated / compjax | compjax / fixed | Passes: ours, L-BFGS |\n"
+        + "|---" * 8
+        + "|"
     )
     for name, size in tqdm(list(itertools.product(problems, args.batches))):
         cells = [name, str(size), *compare(problems[name], size)]

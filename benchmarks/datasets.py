@@ -75,3 +75,18 @@ def shuffled(rows, batch_size, steps, seed):
     rng, needed = np.random.default_rng(seed), steps * batch_size
     passes = [rng.permutation(rows) for _ in range(-(-needed // rows))]
     return np.concatenate(passes)[:needed].reshape(steps, batch_size)
+
+
+def in_runs(classes, length, batch_size, steps, seed):
+    """The same for a stream that takes ``length`` rows of each class in turn."""
+    rng, labels = np.random.default_rng(seed), np.unique(classes)
+    cycles = -(-steps * batch_size // (length * len(labels)))
+    members = [np.flatnonzero(classes == label) for label in rng.permutation(labels)]
+    runs = [m[shuffled(len(m), length, cycles, rng.integers(2**31))] for m in members]
+    return np.stack(runs, 1).ravel()[: steps * batch_size].reshape(steps, batch_size)
+
+
+def in_order(rows, batch_size, steps, seed):
+    """The same for passes in the stored order, from a random first row."""
+    first = np.random.default_rng(seed).integers(rows)
+    return (first + np.arange(steps * batch_size).reshape(steps, batch_size)) % rows

@@ -28,6 +28,7 @@ WIDTHS = {"resnet": 8, "mlp": 64, "cnn": 8}
 BATCHES = {"shuffled 64": 64, "size 2": 2, "size 1": 1, "one label": 64}
 METHODS = {
     "BatchNorm": "batch",
+    "Accumulated": "batch",
     "GroupNorm": "group",
     "Renorm": "renorm",
     "FullNorm": "batch",
@@ -49,7 +50,7 @@ def order(labels, batches, epochs, seed):
 @functools.cache
 def compiled(network, method, size, large):
     """Functions that train one model and that score it. All else is an argument."""
-    momentum = 0.99 if size == 64 else 0.999
+    momentum = 0.99 if size == 64 or method == "Accumulated" else 0.999
     model = NETWORKS[network](
         METHODS[method], WIDTHS[network] * (4 if large else 1), momentum
     )
@@ -79,6 +80,12 @@ def compiled(network, method, size, large):
             if method == "FullNorm":
                 updates, state = tx.update(None, state, params, batch=batch)
                 averages = compjax.find_state(state).aux
+            elif method == "Accumulated":  # The micro-batches are lanes of a vmap.
+                gradient = jax.vmap(jax.grad(loss, has_aux=True), (None, (0, 0, None)))
+                grads, averages = jax.tree.map(
+                    lambda x: x.mean(0), gradient(params, batch)
+                )
+                updates, state = tx.update(grads, state, params)
             else:
                 grads, averages = jax.grad(loss, has_aux=True)(params, batch)
                 updates, state = tx.update(grads, state, params)
@@ -114,10 +121,13 @@ def measure(data, network, batches, method, epochs, large):
     """Test accuracies by seed, at the learning rate with the best training fit."""
     (images, labels), test = data
     train, accuracy = compiled(network, method, BATCHES[batches], large)
+    micro = max(64 // BATCHES[batches], 8)
 
     @functools.cache
     def run(learning_rate, seed, constant=False):
         rows = order(np.asarray(labels), batches, epochs, seed)
+        if method == "Accumulated":
+            rows = rows[: len(rows) // micro * micro].reshape(-1, micro, rows.shape[1])
         schedule = optax.warmup_cosine_decay_schedule(0, 1, len(rows) // 20, len(rows))
         shape = jnp.ones(len(rows)) if constant else schedule(jnp.arange(len(rows)))
         return train(images, labels, rows, seed, learning_rate * shape)
@@ -131,6 +141,7 @@ def measure(data, network, batches, method, epochs, large):
     start = {"shuffled 64": 0.09, "one label": 0.01}.get(
         batches, 0.001 * BATCHES[batches]
     )
+    start = 0.09 if method == "Accumulated" else start
     best = climb(fit, start / (3 if network == "mlp" else 1))
     result = {"learning_rate": best}
     result["accuracy"] = [float(accuracy(run(best, s), *test)) for s in range(SEEDS)]
@@ -145,7 +156,7 @@ def report(results, path):
     """Prints a table of ``results`` and plots them."""
     print(
         f"| Network | Batches | {' | '.join(METHODS)} | FullNorm, constant |\n"
-        + "|---" * 7
+        + "|---" * 8
         + "|"
     )
     shown = [name for name in NETWORKS if any(key[0] == name for key in results)]
@@ -160,11 +171,11 @@ def report(results, path):
                     continue
                 mean, spread = np.mean(row["accuracy"]), np.std(row["accuracy"])
                 cells.append(f"{mean:.1f} ± {spread:.1f} ({row['learning_rate']:.1g})")
-                colour = ("C7", "C2", "C1", "C0")[i]
+                colour = ("C7", "C5", "C2", "C1", "C0")[i]
                 axes.bar(
-                    x + (i - 1.5) / 5,
+                    x + (i - 2) / 6,
                     mean,
-                    0.19,
+                    0.16,
                     yerr=spread,
                     color=colour,
                     label=method,
@@ -179,7 +190,7 @@ def report(results, path):
     panels[0].set_ylabel("test accuracy (%)")
     handles, names = panels[0].get_legend_handles_labels()
     legend = dict(zip(names, handles, strict=True))
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=4)
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=5)
     figure.savefig(path, dpi=110)
 
 

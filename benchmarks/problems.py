@@ -23,6 +23,11 @@ class Problem(NamedTuple):
     data: Any
     start: np.ndarray
     solution: np.ndarray
+    classes: np.ndarray | None = None
+
+    @property
+    def rows(self):
+        return len(jax.tree.leaves(self.data)[0])
 
     def gaps(self, params):
         """The full-data loss above the optimum, in float64, for a stack of params."""
@@ -79,20 +84,32 @@ def cox():
     return Problem(loss, (x, years, died), np.zeros(x.shape[1]), fit.coef_)
 
 
-def _solved_by_lbfgs(loss, data, start):
+def lbfgs(loss, data, start):
+    """Full-batch L-BFGS in float64: the solution, and each point that it evaluated."""
+    points = []
     with jax.enable_x64():
         batch = _on_device(data)
-        evaluate = jax.jit(
+        compiled = jax.jit(
             jax.value_and_grad(lambda p, batch: loss(p.reshape(start.shape), batch))
         )
+
+        def evaluate(p):
+            points.append(p.reshape(start.shape).copy())
+            return jax.device_get(compiled(p, batch))
+
         fit = scipy.optimize.minimize(
-            lambda p: jax.device_get(evaluate(p, batch)),
+            evaluate,
             start.ravel(),
             jac=True,
             method="L-BFGS-B",
             options={"maxiter": 2000, "ftol": 1e-14, "gtol": 1e-9},
         )
-    return Problem(loss, data, start, fit.x.reshape(start.shape))
+    return fit.x.reshape(start.shape), np.stack(points)
+
+
+def _solved_by_lbfgs(loss, data, start):
+    classes = datasets.fashion_mnist()[1]
+    return Problem(loss, data, start, lbfgs(loss, data, start)[0], classes)
 
 
 @functools.cache
@@ -153,6 +170,19 @@ def barlow_twins():
 
     start = np.random.default_rng(0).normal(size=(2, 12, 4)) / np.sqrt(12)
     return _solved_by_lbfgs(loss, halves, start)
+
+
+def rare_ratio():
+    """A mean loss over the share, plus 1e-8, of a group of one row in 1,000."""
+    x, labels, _ = _clothes()
+    rare = np.arange(len(x)) % 1000 == 0
+
+    def loss(w, batch):
+        x, shirt, rare = batch
+        ratio = compjax.mean(_logistic(x @ w, shirt)) / (compjax.mean(rare) + 1e-8)
+        return 1e-3 * ratio + 1e-2 * w @ w
+
+    return _solved_by_lbfgs(loss, (x, labels == 6, rare), np.zeros(x.shape[1]))
 
 
 PROBLEMS = {

@@ -1,215 +1,173 @@
-"""The cost of a compjax step, as a ratio to the plain step timed beside it.
+"""The cost of each interface, as a ratio to its plain counterpart timed beside it.
 
-python -m benchmarks.speed [words that select cases]
+python -m benchmarks.speed [words that select rows]
 """
 
 import functools
 import sys
 import time
 
-import equinox as eqx
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import nnx
 
 import compjax
-from compjax import losses
+from benchmarks import scaling, steps
 
-KEY, SGD = jax.random.key(0), optax.sgd(1e-4, momentum=0.9)
-
-
-def steps(plain_loss, loss, params, batch, stats=()):
-    """The plain step and ours, for losses that return ``(loss, stats)``."""
-    tx = optax.chain(
-        compjax.compositional_grad(loss, (batch, stats), has_aux=True), SGD
-    )
-
-    def plain(carry, batch):
-        params, stats, state = carry
-        grads, stats = jax.grad(plain_loss, has_aux=True)(params, (batch, stats))
-        updates, state = SGD.update(grads, state)
-        return optax.apply_updates(params, updates), stats, state
-
-    def ours(carry, batch):
-        params, state = carry
-        updates, state = tx.update(None, state, params, batch=(batch, state[0].aux))
-        return optax.apply_updates(params, updates), state
-
-    head, rest = tx.init(params)
-    return (
-        (plain, (params, stats, SGD.init(params))),
-        (ours, (params, (head._replace(aux=stats), rest))),
-        batch,
-    )
+ROUNDS = 9
 
 
-def linen(layer, depth, shape):
-    model = nn.Sequential(
-        [f for _ in range(depth) for f in (layer(), nn.BatchNorm(False), nn.relu)]
-    )
-    x = jax.random.normal(KEY, shape)
-    variables = jax.jit(model.init)(KEY, x)
+class Stepper:
+    """Takes a step at each call. With `jit`, it knows its compilation and memory."""
 
-    def loss(model, params, batch):
-        y, new = model.apply(
-            {"params": params, "batch_stats": batch[1]}, batch[0], mutable="batch_stats"
+    def __init__(self, step, carry, batch, jit=True):
+        self.carry = jax.tree.map(lambda x: jnp.array(x, x.dtype), carry)
+        self.step, self.batch = step, batch
+        if jit:
+            jax.clear_caches()
+            start = time.perf_counter()
+            jitted = jax.jit(step, donate_argnums=0)
+            self.step = jitted.lower(self.carry, batch).compile()
+            self.compilation = time.perf_counter() - start
+            memory = self.step.memory_analysis()
+            self.memory = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+
+    def __call__(self):
+        self.carry = self.step(self.carry, self.batch)
+        return self.carry
+
+
+def seconds(call, repeats):
+    start = time.perf_counter()
+    for _ in range(repeats):
+        result = call()
+    jax.block_until_ready(result)
+    return (time.perf_counter() - start) / repeats
+
+
+def race(plain, ours, least=1, rounds=ROUNDS):
+    """The plain call's seconds and our ratio to it, over alternating rounds."""
+    seconds(plain, 1), seconds(ours, 4 * least - 3)  # Past compilation and warm-up.
+    repeats = least * max(round(0.04 / seconds(plain, least) / least), 1)
+    times = [[seconds(f, repeats) for f in (plain, ours)] for _ in range(rounds)]
+    plain_times, our_times = np.transpose(times)
+    return np.median(plain_times), np.median(our_times / plain_times)
+
+
+def compiled(build):
+    """The plain step's seconds, and our ratios of time, compilation and memory."""
+    *pair, batch = build()
+    plain, ours = (Stepper(*side, batch) for side in pair)
+    # Every 21 steps in a row hold a review, so no round is spared one.
+    ratios = ours.compilation / plain.compilation, ours.memory / plain.memory
+    return *race(plain, ours, least=21), *ratios
+
+
+def network(build):
+    plain, step, compilation, memory = compiled(build)
+    return _duration(plain), f"{step:.2f}", f"{compilation:.1f}", f"{memory:.2f}"
+
+
+def on_both_sizes(head):
+    cells = []
+    for size in steps.SIZES:
+        _, step, compilation, memory = compiled(
+            lambda s=size: steps.on_perceptron(head, s)
         )
-        return jnp.mean((y - 1) ** 2), new["batch_stats"]
-
-    pair = (functools.partial(loss, m) for m in (model, compjax.linen.convert(model)))
-    return steps(*pair, variables["params"], x, variables["batch_stats"])
+        cells.append(f"{step:.2f}")
+    return *cells, f"{compilation:.1f}", f"{memory:.2f}"
 
 
-def convolutional(batch_size):
-    return linen(
-        lambda: nn.Conv(16, (3, 3), use_bias=False), 4, (batch_size, 28, 28, 1)
+def without_jit(size):
+    *pair, batch = steps.on_perceptron(steps.HEADS["sharpe"], size)
+    return race(*(Stepper(*side, batch, jit=False) for side in pair), least=21)
+
+
+def passes(name, size):
+    """Against one pass of the plain mini-batch loss or gradient, over 64 batches."""
+    features, hidden, rows = steps.SIZES[size]
+    weights = scaling.initial(steps.KEY, (features, hidden, 1))
+    batches = list(jax.random.normal(steps.KEY, (64, rows, features)))
+    loss = scaling.loss
+    once = jax.jit(loss if name in ("evaluate", "calibrate") else jax.grad(loss))
+    state = compjax.gradient_estimator(loss).init(weights, batches[0])
+    arguments = (weights, state) if name == "calibrate" else (weights,)
+    ours = functools.partial(getattr(compjax, name), loss, *arguments, batches)
+    return race(lambda: [once(weights, x) for x in batches], ours, rounds=3)
+
+
+def sweep(size):
+    """16 runs, against the same vmapped by hand with `jax.grad`. Both compile."""
+    features, hidden, rows = steps.SIZES[size]
+    data, length = jax.random.normal(steps.KEY, (4096, features)), 100_000 // rows // 4
+
+    def initial(key):
+        return scaling.initial(key, (features, hidden, 1))
+
+    def sample(key, data):
+        return jax.random.choice(key, data, (rows,))
+
+    def plain():
+        def run(key, data):
+            def step(k, carry):
+                batch = sample(jax.random.fold_in(key, k), data)
+                return steps.descend(
+                    carry[0], jax.grad(scaling.loss)(carry[0], batch), carry[1]
+                )
+
+            weights = initial(key)
+            return jax.lax.fori_loop(
+                0, length, step, (weights, steps.SGD.init(weights))
+            )
+
+        return jax.jit(jax.vmap(run, (0, None)))(jax.random.split(steps.KEY, 16), data)
+
+    def optimizer():
+        return optax.chain(compjax.compositional_grad(scaling.loss, data), steps.SGD)
+
+    options = {"steps": length, "seeds": 16, "progress": False}
+    return race(
+        plain,
+        lambda: compjax.sweep(optimizer, initial, sample, data, **options).params,
+        rounds=1,
     )
 
 
-def perceptron(depth):
-    return linen(lambda: nn.Dense(96, use_bias=False), depth, (64, 96))
-
-
-def nnx_perceptron():
-    rngs, x = nnx.Rngs(0), jax.random.normal(KEY, (64, 96))
-    layers = [
-        (nnx.Linear(96, 96, rngs=rngs), nnx.BatchNorm(96, rngs=rngs), nnx.relu)
-        for _ in range(6)
+def call(measure):
+    results = [measure(size) for size in steps.SIZES]
+    return [
+        cell for plain, ratio in results for cell in (_duration(plain), f"{ratio:.1f}")
     ]
-    model = nnx.Sequential(*sum(layers, ()))
-
-    def loss(model, x):
-        return jnp.mean((model(x) - 1) ** 2)
-
-    def build(model, grad_fn):
-        graph, state = nnx.split(
-            (model, nnx.Optimizer(model, SGD, wrt=nnx.Param), grad_fn)
-        )
-
-        def step(state, x):
-            model, optimizer, grad_fn = objects = nnx.merge(graph, state)
-            optimizer.update(model, (grad_fn or nnx.value_and_grad(loss))(model, x)[1])
-            return nnx.state(objects)
-
-        return step, state
-
-    converted = compjax.nnx.convert(model)
-    return (
-        build(model, None),
-        build(converted, compjax.nnx.CompositionalGrad(loss, converted, x)),
-        x,
-    )
 
 
-def equinox_perceptron():
-    def layer(key):
-        norm = eqx.nn.BatchNorm(96, "batch", mode="batch")
-        return eqx.nn.Linear(96, 96, key=key), norm, eqx.nn.Lambda(jax.nn.relu)
-
-    layers = sum(map(layer, jax.random.split(KEY, 6)), ())
-    model, stats = eqx.nn.make_with_state(eqx.nn.Sequential)(layers)
-    params, structure = jax.tree.flatten(eqx.filter(model, eqx.is_inexact_array))
-
-    def loss(convert, params, batch):
-        network = convert(eqx.combine(structure.unflatten(params), model))
-        y, stats = jax.vmap(network, (0, None), (0, None), axis_name="batch")(*batch)
-        return jnp.mean((y - 1) ** 2), stats
-
-    pair = (functools.partial(loss, f) for f in (lambda m: m, compjax.equinox.convert))
-    return steps(*pair, params, jax.random.normal(KEY, (64, 96)), stats)
-
-
-def ready_loss(head, features, hidden, batch_size):
-    """``head(outputs, ids)`` on a perceptron with 16 outputs."""
-    params = [
-        jax.random.normal(KEY, s) / s[0] ** 0.5
-        for s in ((features, hidden), (hidden, 16))
-    ]
-
-    def loss(params, batch):
-        x, ids = batch[0]
-        return head(jax.nn.relu(x @ params[0]) @ params[1], ids), ()
-
-    batch = (
-        jax.random.normal(jax.random.key(1), (batch_size, features)),
-        jnp.arange(batch_size),
-    )
-    return steps(loss, loss, params, batch)
-
-
-HEADS = {
-    "sharpe": lambda z, i: losses.sharpe(z[:, 0]),
-    "dice": lambda z, i: losses.dice(jax.nn.sigmoid(z[:, 0]), i % 2),
-    "cox": lambda z, i: losses.cox(
-        z[:, 0], i % 16, i % 2, grid=jnp.arange(16), size=9999
-    ),
-    "barlow_twins": lambda z, i: losses.barlow_twins(z[:, :8], z[:, 8:]),
-    "average_precision": lambda z, i: losses.average_precision(
-        z[:, 0], i % 2, index=i, size=9999
-    ),
-}
-CASES = {
-    "linen, 4 convolutions, batch 64": functools.partial(convolutional, 64),
-    "linen, 4 convolutions, batch 2": functools.partial(convolutional, 2),
-    **{
-        f"linen, dense, depth {n}": functools.partial(perceptron, n) for n in (1, 6, 50)
-    },
-    "NNX, dense, depth 6": nnx_perceptron,
-    "Equinox, dense, depth 6": equinox_perceptron,
-    **{
-        f"{name}, {size}": functools.partial(ready_loss, head, *shape)
-        for name, head in HEADS.items()
-        for size, shape in (("small", (16, 16, 8)), ("large", (784, 256, 256)))
-    },
-}
-
-
-class Timed:
-    """A compiled step, with its compilation time and its peak memory."""
-
-    def __init__(self, step, carry, batch):
-        self.carry, self.batch = (
-            jax.tree.map(lambda x: jnp.array(x, x.dtype), carry),
-            batch,
-        )
-        start = time.perf_counter()
-        self.step = jax.jit(step, donate_argnums=0).lower(self.carry, batch).compile()
-        self.compilation = time.perf_counter() - start
-        memory = self.step.memory_analysis()
-        self.memory = memory.argument_size_in_bytes + memory.temp_size_in_bytes
-
-    def seconds(self, repeats):
-        start = time.perf_counter()
-        for _ in range(repeats):
-            self.carry = self.step(self.carry, self.batch)
-        jax.block_until_ready(self.carry)
-        return (time.perf_counter() - start) / repeats
+def _duration(time):
+    return f"{time * 1e3:,.{2 if time < 0.01 else 0}f} ms"
 
 
 def main():
-    print(
-        "| Case | Plain step | Step | Trace and compile | Memory |\n" + "|---" * 5 + "|"
-    )
-    for name, build in CASES.items():
-        if not all(word in name for word in sys.argv[1:]):
-            continue
-        *pair, batch = build()
-        plain, ours = (Timed(*side, batch) for side in pair)
-        ours.seconds(70)  # Past the warm-up.
-        repeats = max(int(0.1 / plain.seconds(10)), 3)
-        times = np.array(
-            [[plain.seconds(repeats), ours.seconds(repeats)] for _ in range(9)]
-        )
-        print(
-            f"| {name} | {np.median(times[:, 0]) * 1e6:,.0f} µs "
-            f"| {np.median(times[:, 1] / times[:, 0]):.2f} "
-            f"| {ours.compilation / plain.compilation:.1f} "
-            f"| {ours.memory / plain.memory:.2f} |",
-            flush=True,
-        )
+    heads = {f"`mean`, {n} of them": steps.means(n) for n in (1, 10, 100)}
+    heads |= {f"`{name}`": head for name, head in steps.HEADS.items()}
+    names = "evaluate", "exact_value_and_grad", "calibrate", "diagnose"
+    calls = {f"`{name}`": functools.partial(passes, name) for name in names}
+    calls |= {"`sweep`": sweep, "A step without `jit`": without_jit}
+    for header, measure, cases in (
+        (
+            "Network | Plain step | Step | Trace and compile | Memory",
+            network,
+            steps.NETWORKS,
+        ),
+        (
+            "Loss | Small step | Large step | Trace and compile | Memory",
+            on_both_sizes,
+            heads,
+        ),
+        ("Call | Small, plain | Ratio | Large, plain | Ratio", call, calls),
+    ):
+        print(f"\n| {header} |\n" + "|---" * 5 + "|")
+        for name, case in cases.items():
+            if not sys.argv[1:] or any(word in name for word in sys.argv[1:]):
+                print(f"| {name} | {' | '.join(measure(case))} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,94 @@
+"""The default rate where it is hardest to get right, beside plain Adam.
+
+python -m benchmarks.defaults [--parts ordered ratio large]
+"""
+
+import argparse
+import itertools
+
+import numpy as np
+import optax
+
+from benchmarks import datasets
+from benchmarks.accuracy import SEEDS, STEPS, best, cell, cosine, gaps
+from benchmarks.problems import PROBLEMS, rare_ratio
+
+LARGE_LEARNING_RATES = (0.003, 0.03, 0.3)
+SCHEDULES = {
+    "cosine": cosine,
+    "constant": lambda steps: optax.constant_schedule(1.0),
+    "restarts": lambda steps: lambda step: cosine(steps // 4)(step % (steps // 4)),
+}
+
+
+def _row(*cells):
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def _head(*cells):
+    print()
+    _row(*cells)
+    print("|---" * len(cells) + "|")
+
+
+def _orders(order, *settings):
+    return np.stack([order(*settings, seed) for seed in range(SEEDS)])
+
+
+def _compare(problem, orders):
+    plain, _, plain_step = best(gaps(problem, orders, None))
+    ours, _, our_step = best(gaps(problem, orders, "auto"))
+    ratio = f"{plain.mean() / ours.mean():,.1f}"
+    return cell(plain, plain_step), cell(ours, our_step), ratio
+
+
+def ordered():
+    _head("Problem", "Order", "Batch", "Plain Adam", "compjax", "Plain / compjax")
+    for name in ("sharpe", "mean_variance"):
+        problem = PROBLEMS[name]()
+        for size in (1, 8):
+            orders = _orders(datasets.in_order, problem.rows, size, STEPS[size])
+            _row(name, "by date", size, *_compare(problem, orders))
+    for name in ("tilted_risk", "dice", "fairness_gap", "barlow_twins"):
+        problem = PROBLEMS[name]()
+        for length in (100, 1000):
+            orders = _orders(datasets.in_runs, problem.classes, length, 8, STEPS[8])
+            _row(name, f"runs of {length:,}", 8, *_compare(problem, orders))
+
+
+def ratio():
+    _head("Batch", "Plain Adam", "compjax", "Plain / compjax")
+    problem = rare_ratio()
+    for size in (1, 8, 64):
+        orders = _orders(datasets.shuffled, problem.rows, size, STEPS[size])
+        _row(size, *_compare(problem, orders))
+
+
+def large():
+    """Our gap over plain Adam's. A star marks an excess beyond the seeds' spread."""
+    _head("Problem", "Batch", *(name.capitalize() for name in SCHEDULES))
+    for (name, build), size in itertools.product(PROBLEMS.items(), (256, 1024)):
+        problem = build()
+        orders = _orders(datasets.shuffled, problem.rows, size, STEPS[512])
+        cells = []
+        for schedule in SCHEDULES.values():
+            plain, ours = (
+                gaps(problem, orders, rate, LARGE_LEARNING_RATES, schedule)[0]
+                for rate in (None, "auto")
+            )
+            behind = ours.mean(1) > plain.mean(1) + plain.std(1)
+            pairs = zip(ours.mean(1) / plain.mean(1), behind, strict=True)
+            cells.append(", ".join(f"{x:.2f}" + "\\*" * int(b) for x, b in pairs))
+        _row(name, size, *cells)
+
+
+def main():
+    parts = {part.__name__: part for part in (ordered, ratio, large)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    for name in parser.parse_args().parts:
+        parts[name]()
+
+
+if __name__ == "__main__":
+    main()
