@@ -1,9 +1,9 @@
 """A small stand-in for the parameters as they were some steps ago.
 
 A copy would cost as much memory as the model. So each large array is kept as a count
-sketch (Charikar, Chen and Farach-Colton, 2002): sums of 32 entries with pseudo-random
-signs. Spreading the sums' changes back gives each entry's change plus noise, so a
-statistic's drift is on average overstated rather than missed.
+sketch: sums of 32 entries with pseudo-random signs. Spreading the sums' changes back
+gives each entry's change plus noise, so a statistic's drift is on average overstated
+rather than missed.
 """
 
 import math

@@ -301,7 +301,9 @@ def _prune(body: Body, outputs: Sequence[Any]) -> Body:
     """Leaves out the equations that feed neither a marker nor one of ``outputs``."""
     needed, unused = set(map(id, outputs)), set()
     for position, eqn in reversed(list(enumerate(body.jaxpr.eqns))):
-        if position in body.sites or not needed.isdisjoint(map(id, eqn.outvars)):
+        refs = [v for v in eqn.invars if isinstance(v.aval, jax.ref.AbstractRef)]
+        written = map(id, [*eqn.outvars, *refs])
+        if position in body.sites or not needed.isdisjoint(written):
             needed.update(map(id, eqn.invars))
         else:
             unused.add(position)

@@ -18,7 +18,7 @@ from compjax._statistics import Mean, Parts
 
 
 class Tuner(NamedTuple):
-    """The state of a self-tuning rate. The first five have one entry for each row.
+    """The state of a self-tuning rate. The first six have one entry for each row.
 
     Attributes:
         rate: The rate per observation, or 0 before the first step.
@@ -26,6 +26,7 @@ class Tuner(NamedTuple):
         floor: The lowest that the rate may be.
         ceiling: The highest, or 0 while that is unknown.
         sway: The usual size of the trend, as a share of the noise.
+        restarts: How often an outlier has made the estimate start afresh.
         trend: The moving average of the innovations.
         rms: Their moving root mean square.
         last: The estimate at the last review.
@@ -38,6 +39,7 @@ class Tuner(NamedTuple):
     floor: jax.Array
     ceiling: jax.Array
     sway: jax.Array
+    restarts: jax.Array
     trend: jax.Array
     rms: jax.Array
     last: jax.Array
@@ -101,7 +103,7 @@ class Layout:
         entries: Any = self.entries
         one: Any = 1
         parts, count = entries * self.kind.parts, entries if self.masked else one
-        tuner = Tuner(one, one, one, one, one, parts, parts, parts, parts, parts)
+        tuner = Tuner._make([one] * 6 + [parts] * 5)
         return jax.tree.flatten(Tracker(parts, entries, Counts(*[count] * 4), tuner))
 
     def blank(self, rows: int, dtype: jnp.dtype) -> jax.Array:

@@ -71,7 +71,8 @@ def review(
         rate = _largest([tracker.tuner.rate for tracker, _ in found])
         kept = jnp.append(change, horizon) * jnp.maximum(1 - _tuning.PERIOD * rate, 0)
         kept = jnp.where(jnp.isfinite(kept), kept, 0)
-        return memories, kept + jnp.append(now, jnp.float32(_tuning.PERIOD))
+        moved = kept + jnp.append(now, jnp.float32(_tuning.PERIOD))
+        return lax.stop_gradient((memories, moved))
 
     # Multiples of the golden ratio never fall in step with a cycle in the data.
     phase = step.astype(jnp.uint32) * jnp.uint32(2654435769)

@@ -207,7 +207,8 @@ def update(
     new = kind.blend(value, seen.statistic, gain)
 
     moved = (old.adjoint_age > 0) | (new[-1] != 0)
-    status = jnp.where((new[-1] != 0) | _below(STEEP, cotangent), FINE, SINGULAR)
+    gentle = _below(STEEP, cotangent[-1:]) & _below(jnp.inf, cotangent)
+    status = jnp.where((new[-1] != 0) | gentle, FINE, SINGULAR)
     status = jnp.where(_below(jnp.inf, new), status, NOT_FINITE)
     status = status.astype(jnp.int32).max(-1, keepdims=True)
 

@@ -69,7 +69,9 @@ def follow(
     delta = weight * join(kind.innovation(before, seen.statistic, after))
     delta = _tame(delta, tuner.rms)
     rms = jnp.hypot(jnp.sqrt(1 - rms_gain) * tuner.rms, jnp.sqrt(rms_gain) * delta)
-    agreement = _average((delta / rms) * (tuner.trend / rms), live & (rms > 0))
+    agreement = _average(
+        divide(delta, rms) * divide(tuner.trend, rms), live & (rms > 0)
+    )
     trend, rms = select(
         live, (lerp(tuner.trend, delta, gain), rms), (tuner.trend, tuner.rms)
     )
@@ -148,7 +150,9 @@ def measure(
     # At a high rate the estimate keeps up with ordered data, and only its jumps tell.
     error = _tame(jnp.maximum(error, jump), tuner.noise)
     noise = lerp(tuner.noise, error, jnp.where(first, 1, 1 / 16))
-    drift = lerp(tuner.drift, moved / jnp.sqrt(horizon), jnp.where(first, 1, 1 / 8))
+    drift = lerp(
+        tuner.drift, divide(moved, jnp.sqrt(horizon)), jnp.where(first, 1, 1 / 8)
+    )
     drift, noise = select(
         live, (jnp.fmin(drift, noise), noise), (tuner.drift, tuner.noise)
     )
@@ -163,8 +167,13 @@ def measure(
         known=known,
         values=jnp.minimum(values, new.counts.mass.max(-1, keepdims=True)),
     )
-    # An outlier has thrown the estimate far outside the data, so start afresh.
-    spoilt = (~first & (jump > 30 * tuner.noise)).any(-1, keepdims=True)
+    # An outlier has thrown the estimate far outside the data, so start afresh. Those
+    # that recur are part of the data, so each restart takes a far larger one.
+    far = 30 * _OUTLIER**tuner.restarts * tuner.noise
+    spoilt = (~first & (jump > far)).any(-1, keepdims=True)
+    tuner = tuner._replace(
+        restarts=jnp.where(spoilt, tuner.restarts + 1, tuner.restarts)
+    )
     age, adjoint_age = select(spoilt, (0, 0), (new.counts.age, new.adjoint_age))
     tuner = tuner._replace(sway=sway, last=join(after), drift=drift, noise=noise)
     counts = new.counts._replace(age=age)
@@ -206,8 +215,14 @@ def limit(
     values = jnp.minimum(finding.values, rows.astype(enough.dtype))
     large = jnp.minimum(values / _LARGE_BATCH, 1) ** 4
     moving = jnp.minimum(jnp.square(120 * fastest.astype(large.dtype)), 1)
-    floor = large * jnp.where(finding.known, moving, tuner.ceiling == 0)
+    floor = large * jnp.where(finding.known, moving, jnp.where(tuner.ceiling, 0, 1))
     return pack(tracker._replace(tuner=tuner._replace(floor=floor, ceiling=ceiling)))
+
+
+def accept(memory: jax.Array, value: jax.Array, layout: Layout) -> jax.Array:
+    """The memory for an estimate that was set from outside, and so is no outlier."""
+    tracker = layout.unpack(memory)
+    return pack(tracker._replace(tuner=tracker.tuner._replace(last=value)))
 
 
 def _tame(x: jax.Array, usual: jax.Array) -> jax.Array:

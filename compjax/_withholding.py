@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from compjax import _anchor, _axes, _control
 from compjax._groups import Stepped
 from compjax._plan import Plan
+from compjax._statistics import Mean
 from compjax._trackers import SINGULAR, STEEP
 from compjax.state import CompositionalState
 
@@ -34,26 +35,30 @@ def withhold(
     patience = jnp.where(singular, _PATIENCE_AT_ZERO, patience)
 
     def ruined() -> jax.Array:
-        size = jnp.abs(_anchor.sketch(grads))
-        at_pole = singular & _divides_by_zero(plan, groups, loss)
-        # In 0 / epsilon the cotangent is as steep, but the gradient does no harm.
-        found = ~(size < jnp.where(at_pole, _LARGE, jnp.inf).astype(size.dtype)).all()
+        limit = jnp.where(singular, _limit(plan, state, groups, loss), jnp.inf)
+        found = ~(jnp.abs(_anchor.sketch(grads)) < limit).all()
         return _axes.anywhere(found, plan.axes)
 
     return _control.when(state.withheld < patience, ruined, jnp.array(False))
 
 
-def _divides_by_zero(plan: Plan, groups: Sequence[Stepped], loss: jax.Array) -> Any:
-    """Whether an estimate of 0 is a denominator that only an epsilon keeps finite.
+def _limit(
+    plan: Plan, state: CompositionalState, groups: Sequence[Stepped], loss: jax.Array
+) -> jax.Array:
+    """The largest sound gradient, when the loss is steep at an estimate of 0.
 
-    It may instead be 0 because the parameters start at 0, and then only a gradient can
-    move it. So either no parameter affects it, or the loss is huge and far steeper yet.
+    It is finite only where that is evidently a denominator beside an epsilon. An
+    estimate may also be 0 because the parameters are, and need a gradient to move.
     """
+    size = jnp.abs(loss).astype(jnp.float32)
     of_data = [not role.trained for role in plan.roles]
-    signs = []
-    for group in groups:
-        size = jnp.abs(loss).astype(group.memory.dtype)
-        steep = (size > _LARGE) & (jnp.abs(group.cotangent[-1]) > STEEP * size)
-        zero = group.after[-1] == 0
-        signs.append((zero & (steep | group.group.column(of_data))).any())
-    return jnp.array(signs, bool).any()
+    poles, unseen = [], []
+    for stepped in groups:
+        zero, slope = stepped.after[-1] == 0, stepped.cotangent[-1].astype(size.dtype)
+        poles.append((zero & (jnp.abs(slope) > STEEP * size)).any())
+        if type(stepped.group.layout.kind) is Mean:
+            unseen.append((zero & stepped.group.column(of_data)).any())
+    # If the numerator starts at 0 as well, then only the gradient shows it.
+    hidden = jnp.array(unseen, bool).any() & ~state.started
+    limit = jnp.where(hidden, 10 * _LARGE * jnp.maximum(size, 1), jnp.inf)
+    return jnp.where(jnp.array(poles, bool).any() & (size > _LARGE), _LARGE, limit)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from compjax import _matching, _regrouping
+from compjax import _groups, _matching, _regrouping, _tuning
 from compjax._passes import Passes
 from compjax.estimator import LossFn
 from compjax.state import find_state, replace_state
@@ -106,7 +106,13 @@ def calibrate(
             for new, kept in zip(total.value, estimate.parts, strict=True)
         )
         estimates.append(estimate.with_parts(parts))
-    return replace_state(state, old._replace(estimates=tuple(estimates)))
+    arrays = [estimate.arrays for estimate in estimates]
+    trackers = tuple(
+        _tuning.accept(jnp.asarray(memory), group.stack(arrays), group.layout)
+        for group, memory in zip(_groups.group(estimates), old.trackers, strict=True)
+    )
+    new = old._replace(estimates=tuple(estimates), trackers=trackers)
+    return replace_state(state, new)
 
 
 def _passes(

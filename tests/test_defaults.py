@@ -143,3 +143,64 @@ def test_a_rare_denominator_that_depends_on_the_parameters_is_waited_for():
 def test_a_steep_loss_at_parameters_of_zero_is_not_waited_for(loss):
     _, grads, _ = replay(loss, 0.0, jnp.ones((1, 64)))
     assert_close(grads[0], jax.grad(loss)(0.0, jnp.ones(64)))
+
+
+@pytest.mark.parametrize("absent", ["variance", "class"])
+def test_something_that_never_shows_does_not_hold_up_a_large_loss(absent):
+    def loss(w, x):
+        if absent == "variance":
+            inputs = compjax.standardize(jnp.stack([x, jnp.ones_like(x)], 1), 0)
+            return jnp.mean((inputs @ (w + jnp.ones(2)) - 1000 * (x + 2)) ** 2)
+        member = jnp.stack([jnp.ones_like(x), jnp.zeros_like(x)], 1)
+        errors = compjax.mean(member * (w - 1000) ** 2, 0)
+        return jnp.sum(errors / (compjax.mean(member, 0) + 1e-8))
+
+    _, grads, state = replay(loss, 0.0, normal(0, 5, 64))
+    assert state.withheld == 0
+    assert (np.abs(grads) > 100).all()
+
+
+def test_outliers_that_recur_count_as_data():
+    x = normal(0, 30_000, 1) / 1000 + (jnp.arange(30_000)[:, None] % 500 == 499)
+    _, _, state = replay(lambda w, x: compjax.moments(w * x)[1], 1.0, x)
+    assert_close(values(state), [(x.mean(), x.var())], rtol=0.1)
+
+
+def test_a_calibrated_estimate_is_no_outlier():
+    batches = 100 + normal(0, 500, 1)
+    _, _, state = replay(squared_gap, 1.0, batches)
+    state = compjax.calibrate(squared_gap, 2.0, state, [batches[:, 0]])
+    _, _, state = replay(squared_gap, 2.0, batches[:25] + 1, state)
+    assert_close(values(state), [2 * batches.mean()], atol=0.7)
+
+
+def test_a_review_sees_through_a_mutable_array():
+    def loss(w, x):
+        array = jax.new_ref(jnp.zeros_like(x))
+        array[...] = w * x
+        return compjax.mean(array[...])
+
+    _, _, state = replay(loss, 1.0, jnp.repeat(X, 500)[:, None] + normal(0, 2000, 1))
+    assert_close(values(state), [3], atol=0.3)
+
+
+def test_reviews_need_no_implicit_promotion_and_make_no_nan():
+    def loss(w, x):
+        return compjax.mean(w * x, where=x > 1) ** 2
+
+    estimator, w = compjax.gradient_estimator(loss), jnp.ones(())
+    state = estimator.init(w, X)
+    with jax.numpy_dtype_promotion("strict"), jax.debug_nans(), jax.disable_jit():
+        value, _, _ = estimator.value_and_grad(w, jnp.asarray(X), state)
+    assert_close(value, loss(w, X))
+
+
+def test_both_modes_differentiate_through_reviews_alike():
+    def last(learning_rate):
+        head = compjax.compositional_grad(squared_gap, X)
+        tx = optax.chain(head, optax.sgd(learning_rate))
+        return train(tx, jnp.ones(()), 3 + normal(0, 40, 2))[0]
+
+    forward = jax.jacfwd(last)(1e-3)
+    assert forward > 0
+    assert_close(forward, jax.grad(last)(1e-3), rtol=1e-3)
