@@ -67,8 +67,8 @@ def ratio():
 def large():
     """Our gap over plain Adam's. A star marks an excess beyond the seeds' spread."""
     _head("Problem", "Batch", *(name.capitalize() for name in SCHEDULES))
-    for (name, build), size in itertools.product(PROBLEMS.items(), (256, 1024)):
-        problem = build()
+    problems = ((name, build()) for name, build in PROBLEMS.items())
+    for (name, problem), size in itertools.product(problems, (256, 1024)):
         orders = _orders(datasets.shuffled, problem.rows, size, STEPS[512])
         cells = []
         for schedule in SCHEDULES.values():

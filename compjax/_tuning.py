@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from compjax._memory import Layout, Observation, Tracker, Tuner, for_parts, join, pack
-from compjax._statistics import LogMeanExp, Mean, Parts, divide, lerp, select
+from compjax._statistics import LogMeanExp, Mean, Moments, Parts, divide, lerp, select
 
 ENOUGH_VALUES = 64
 """The number of values whose statistic is good enough to train with at first."""
@@ -158,12 +158,12 @@ def measure(
     )
 
     votes = noise > 0
-    known = votes.any(-1, keepdims=True)
+    known, speed = votes.any(-1, keepdims=True), _average(divide(drift, noise), votes)
     sway = _average(divide(jnp.abs(tuner.trend), noise), votes)
     sway = lerp(tuner.sway, jnp.minimum(sway, 1), jnp.where(tuner.sway > 0, 1 / 16, 1))
-    values = jnp.where(known, _worth(kind, after, drift, noise), jnp.inf)
+    values = jnp.where(known, _worth(kind, after, speed, noise), jnp.inf)
     finding = Finding(
-        speed=_average(divide(drift, noise), votes),
+        speed=speed,
         known=known,
         values=jnp.minimum(values, new.counts.mass.max(-1, keepdims=True)),
     )
@@ -180,14 +180,16 @@ def measure(
     return Tracker(new.adjoint, adjoint_age, counts, tuner), finding
 
 
-def _worth(kind: Mean, value: Parts, drift: jax.Array, noise: jax.Array) -> jax.Array:
+def _worth(kind: Mean, value: Parts, speed: jax.Array, noise: jax.Array) -> jax.Array:
     """The most values that a batch counts for. A skewed one is noisy for its size."""
     votes = noise > 0
-    # Moments are measured in units of their own size.
-    size = jnp.ones_like(noise) if kind.parts > 1 else jnp.abs(kind.magnitude(value))
-    precision = divide(_average(size, votes), _average(noise, votes))
-    if isinstance(kind, LogMeanExp):  # When scores swing wildly, noise is not skew.
-        precision = jnp.maximum(precision, 100 * _average(drift, votes))
+    if isinstance(kind, Moments):  # They are measured in units of their own size.
+        precision = 1 / _average(noise, votes)
+    else:
+        size = _average(jnp.abs(kind.magnitude(value)), votes)
+        # Where the parameters move fast, noise is no sign of skew. Moments are left out
+        # of this, because a deep network's drift is overstated.
+        precision = jnp.maximum(divide(size, _average(noise, votes)), 100 * speed)
     return 32 * jnp.square(precision)
 
 
@@ -214,7 +216,7 @@ def limit(
     # its gradient. So all markers keep to those until the parameters nearly rest.
     values = jnp.minimum(finding.values, rows.astype(enough.dtype))
     large = jnp.minimum(values / _LARGE_BATCH, 1) ** 4
-    moving = jnp.minimum(jnp.square(120 * fastest.astype(large.dtype)), 1)
+    moving = jnp.minimum(jnp.square(60 * fastest.astype(large.dtype)), 1)
     floor = large * jnp.where(finding.known, moving, jnp.where(tuner.ceiling, 0, 1))
     return pack(tracker._replace(tuner=tuner._replace(floor=floor, ceiling=ceiling)))
 
