@@ -47,10 +47,17 @@ def order(labels, batches, epochs, seed):
     return rng.permutation(np.concatenate(rows))
 
 
+def micro_batches(size):
+    """How many batches the accumulated method takes for one step."""
+    return max(64 // size, 8)
+
+
 @functools.cache
 def compiled(network, method, size, large):
     """Functions that train one model and that score it. All else is an argument."""
-    momentum = 0.99 if size == 64 or method == "Accumulated" else 0.999
+    momentum = 0.99 if size == 64 else 0.999
+    if method == "Accumulated":  # As much as its micro-batches would decay it in turn.
+        momentum **= micro_batches(size)
     model = NETWORKS[network](
         METHODS[method], WIDTHS[network] * (4 if large else 1), momentum
     )
@@ -121,7 +128,7 @@ def measure(data, network, batches, method, epochs, large):
     """Test accuracies by seed, at the learning rate with the best training fit."""
     (images, labels), test = data
     train, accuracy = compiled(network, method, BATCHES[batches], large)
-    micro = max(64 // BATCHES[batches], 8)
+    micro = micro_batches(BATCHES[batches])
 
     @functools.cache
     def run(learning_rate, seed, constant=False):

@@ -3,6 +3,7 @@
 python -m benchmarks.speed [words that select rows]
 """
 
+import contextlib
 import functools
 import sys
 import time
@@ -49,7 +50,9 @@ def seconds(call, repeats):
 def race(plain, ours, least=1, rounds=ROUNDS):
     """The plain call's seconds and our ratio to it, over alternating rounds."""
     seconds(plain, 1), seconds(ours, 4 * least - 3)  # Past compilation and warm-up.
-    repeats = least * max(round(0.04 / seconds(plain, least) / least), 1)
+    repeats = least
+    if least > 1:  # A step is too short to time alone.
+        repeats *= max(round(0.04 / seconds(plain, least) / least), 1)
     times = [[seconds(f, repeats) for f in (plain, ours)] for _ in range(rounds)]
     plain_times, our_times = np.transpose(times)
     return np.median(plain_times), np.median(our_times / plain_times)
@@ -94,7 +97,8 @@ def passes(name, size):
     state = compjax.gradient_estimator(loss).init(weights, batches[0])
     arguments = (weights, state) if name == "calibrate" else (weights,)
     ours = functools.partial(getattr(compjax, name), loss, *arguments, batches)
-    return race(lambda: [once(weights, x) for x in batches], ours, rounds=3)
+    with contextlib.redirect_stdout(None):  # diagnose prints its verdict.
+        return race(lambda: [once(weights, x) for x in batches], ours, rounds=3)
 
 
 def sweep(size):
