@@ -190,7 +190,7 @@ def test_reviews_need_no_implicit_promotion_and_make_no_nan():
 
     estimator, w = compjax.gradient_estimator(loss), jnp.ones(())
     state = estimator.init(w, X)
-    with jax.numpy_dtype_promotion("strict"), jax.debug_nans(), jax.disable_jit():
+    with jax.numpy_dtype_promotion("strict"), jax.debug_nans():
         value, _, _ = estimator.value_and_grad(w, jnp.asarray(X), state)
     assert_close(value, loss(w, X))
 
