@@ -156,8 +156,7 @@ def substitute(
         if averaged:
             term += adjoint * per_unit * contribution
             contribution *= prior.adjoint_rate
-        new = _with_derivative(new, zero + contribution)
-        estimate.append(new.reshape(statistic[0].shape).astype(statistic[0].dtype))
+        estimate.append(_with_derivative(new, zero + contribution))
     return tuple(estimate), seen, term.sum()
 
 

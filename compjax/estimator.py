@@ -174,7 +174,7 @@ def _check_pooled(markers: Sequence[Marker], axes: _axes.Names) -> None:
         if not set(axes) <= set(marker.tag.axis_names):
             raise ValueError(
                 f"The {marker} is not pooled over all of {axes}, so each shard would "
-                "have its own estimate. Remove the layer's axis_index_matching."
+                "have its own estimate. Remove the layer's axis_index_groups."
             )
 
 
