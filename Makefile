@@ -1,5 +1,5 @@
 # Each target sets up its own virtual environment.
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN = $(VENV)/bin
 
@@ -32,15 +32,16 @@ libauc: $(PEER)/.ready
 test-libauc: $(PEER)/.ready
 	$(PEER)/bin/python -m pytest tests/test_libauc.py
 
+$(VENV)/pyvenv.cfg $(PEER)/pyvenv.cfg: .python-version
+	$(PYTHON) -m venv --clear $(@D)
+
 # LibAUC's losses need only torch, so its other dependencies are left out.
-$(PEER)/.ready: pyproject.toml
-	$(PYTHON) -m venv $(PEER)
-	$(PEER)/bin/python -m pip install --quiet --editable ".[test]" scikit-learn torch==2.13.0 tqdm
+$(PEER)/.ready: pyproject.toml $(PEER)/pyvenv.cfg
+	$(PEER)/bin/python -m pip install --quiet --editable ".[test]" scikit-learn torch tqdm
 	$(PEER)/bin/python -m pip install --quiet --no-deps libauc==2.0.1
 	touch $@
 
 # One stamp for each extra of pyproject.toml.
-$(VENV)/.%: pyproject.toml
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+$(VENV)/.%: pyproject.toml $(VENV)/pyvenv.cfg
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@

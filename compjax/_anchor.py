@@ -63,7 +63,7 @@ def _move(leaf: jax.Array, change: jax.Array, start: jax.Array) -> jax.Array:
 def sketch(tree: Any) -> jax.Array:
     """A float32 vector that is linear in a pytree's floating-point leaves."""
     leaves = filter(_is_inexact, jax.tree.leaves(tree))
-    return jnp.concatenate([np.zeros(0, np.float32), *map(_sketch, leaves)])
+    return jnp.concatenate([*map(_sketch, leaves)] or [np.zeros(0, np.float32)])
 
 
 def move(params: Any, change: jax.Array, step: jax.Array) -> Any:

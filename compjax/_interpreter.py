@@ -139,10 +139,8 @@ class Program:
 
 def scan_layout(eqn: Any) -> tuple[int, int]:
     """The numbers of constants and of carried values among a scan's operands."""
-    if "ft_in" in eqn.params:  # jax 0.11 and later
-        consts, carry, _ = eqn.params["ft_in"].unpack()
-        return len(consts), len(carry)
-    return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carry, _ = eqn.params["ft_in"].unpack()
+    return len(consts), len(carry)
 
 
 def source_line(eqn: Any) -> str:

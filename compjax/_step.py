@@ -157,4 +157,4 @@ def _warming(
         and b.fixed is None
         and (layout.masked or b.total.min() < ENOUGH_VALUES)
     ]
-    return jnp.array(too_few, bool).any() & (state.steps < ENOUGH_VALUES - 1)
+    return jnp.array([False, *too_few]).any() & (state.steps < ENOUGH_VALUES - 1)

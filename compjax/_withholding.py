@@ -59,6 +59,6 @@ def _limit(
         if type(stepped.group.layout.kind) is Mean:
             unseen.append((zero & stepped.group.column(of_data)).any())
     # If the numerator starts at 0 as well, then only the gradient shows it.
-    hidden = jnp.array(unseen, bool).any() & ~state.started
+    hidden = jnp.array([False, *unseen]).any() & ~state.started
     limit = jnp.where(hidden, 10 * _LARGE * jnp.maximum(size, 1), jnp.inf)
-    return jnp.where(jnp.array(poles, bool).any() & (size > _LARGE), _LARGE, limit)
+    return jnp.where(jnp.array([False, *poles]).any() & (size > _LARGE), _LARGE, limit)

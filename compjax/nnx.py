@@ -5,8 +5,15 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
-from flax.nnx.nn.dtypes import canonicalize_dtype
+
+try:
+    from flax import nnx
+    from flax.nnx.nn.dtypes import canonicalize_dtype
+except ImportError as error:
+    error.add_note(
+        "compjax.nnx needs the `nnx` extra: Flax, and a JAX that it supports."
+    )
+    raise
 
 from compjax import _axes
 from compjax._normalization import converted_class, full_norm, nothing_to_convert
