@@ -4,19 +4,30 @@ import importlib
 from types import ModuleType
 
 from compjax import losses
-from compjax.diagnosis import Diagnosis, diagnose
-from compjax.estimator import GradientEstimator, gradient_estimator
-from compjax.exact import calibrate, evaluate, exact_value_and_grad
-from compjax.inspection import summary, with_estimates
-from compjax.markers import compose, logmeanexp, mean, moments, standardize, track
-from compjax.state import CompositionalState, Estimate, find_state
-from compjax.sweep import Sweep, sweep
-from compjax.transform import compositional_grad, mcsgd
+from compjax._exact.answers import calibrate, evaluate, exact_value_and_grad
+from compjax._exact.diagnosis import Diagnosis, diagnose
+from compjax._markers.covariance import Covariance, covariance
+from compjax._markers.functions import (
+    compose,
+    logmeanexp,
+    mean,
+    moments,
+    standardize,
+    track,
+)
+from compjax._saved.restore import restore
+from compjax._sweep.grid import Sweep, sweep
+from compjax._tracking.estimates import Estimate
+from compjax._tracking.estimator import GradientEstimator, gradient_estimator
+from compjax._tracking.inspection import summary, with_estimates
+from compjax._tracking.state import CompositionalState, find_state
+from compjax._tracking.transform import compositional_grad, mcsgd
 
 __version__ = "0.1.0.dev0"
 
 __all__ = [
     "CompositionalState",
+    "Covariance",
     "Diagnosis",
     "Estimate",
     "GradientEstimator",
@@ -24,6 +35,7 @@ __all__ = [
     "calibrate",
     "compose",
     "compositional_grad",
+    "covariance",
     "diagnose",
     "evaluate",
     "exact_value_and_grad",
@@ -34,6 +46,7 @@ __all__ = [
     "mcsgd",
     "mean",
     "moments",
+    "restore",
     "standardize",
     "summary",
     "sweep",

@@ -1,13 +1,13 @@
 """Full Normalization for Equinox."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, cast
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from compjax._normalization import (
+from compjax._markers.normalization import (
     converted_class,
     exact_statistics,
     full_norm,
@@ -15,8 +15,6 @@ from compjax._normalization import (
 )
 
 __all__ = ["FullNorm", "convert"]
-
-T = TypeVar("T")
 
 
 class FullNorm(eqx.nn.BatchNorm):
@@ -65,13 +63,20 @@ class FullNorm(eqx.nn.BatchNorm):
         if self.inference if inference is None else inference:
             return super().__call__(x, state, inference=True)
 
-        axis_name: Any = self.axis_name
+        index: Any = self.batch_state_index or self.ema_state_index
+        # `make_with_state` marks an index with the model's class and its own path.
+        steps = index.marker.split(".") if isinstance(index.marker, str) else []
         step = full_norm(
-            x, 0, self.weight, self.bias, epsilon=self.eps, axis_name=axis_name
+            x,
+            0,
+            self.weight,
+            self.bias,
+            path=".".join(steps[1:-1]),
+            epsilon=self.eps,
+            axis_name=cast(Hashable, self.axis_name),
         )
         dtype = jnp.result_type(x, *jax.tree.leaves((self.weight, self.bias)), 1.0)
 
-        index: Any = self.batch_state_index or self.ema_state_index
         clock: Any = self.batch_counter or self.ema_first_time_index
         old, time, valid = state.get(index), state.get(clock), step.valid.all()
         momentum: Any
@@ -89,7 +94,7 @@ class FullNorm(eqx.nn.BatchNorm):
         return step.output.astype(dtype), state.set(index, new).set(clock, time)
 
 
-def convert(model: T) -> T:
+def convert[T](model: T) -> T:
     """Returns ``model`` with every BatchNorm replaced by a `FullNorm`.
 
     It works with the `eqx.nn.State` of the original.

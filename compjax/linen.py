@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,9 @@ from flax import linen as nn
 from flax.linen.dtypes import canonicalize_dtype
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from compjax._normalization import full_norm, nothing_to_convert
+from compjax._markers.normalization import full_norm, nothing_to_convert
 
 __all__ = ["FullNorm", "convert"]
-
-M = TypeVar("M", bound=nn.Module)
 
 _BATCH_NORM_CALL: Any = nn.BatchNorm.__call__.__wrapped__  # type: ignore[attr-defined]
 
@@ -57,6 +55,7 @@ def _call(
         layer.axis,
         scale,
         bias,
+        path="/".join(layer.path),
         epsilon=layer.epsilon,
         mask=mask,
         axis_name=layer.axis_name if training else None,
@@ -109,7 +108,7 @@ class _Interceptor:
             yield
 
 
-def convert(model: M) -> M:
+def convert[M: nn.Module](model: M) -> M:
     """Returns a copy of ``model`` in which every BatchNorm runs as `FullNorm`.
 
     The copy is used like the original, with the same variables.
@@ -148,7 +147,7 @@ def convert(model: M) -> M:
     return _recast(model, type(cls.__name__, (cls,), methods))
 
 
-def _recast(model: M, cls: type[M]) -> M:
+def _recast[M: nn.Module](model: M, cls: type[M]) -> M:
     """A shallow copy of another class. Calling the class would register a new child."""
     new = object.__new__(cls)
     vars(new).update(vars(model))

@@ -1,7 +1,7 @@
 """Full Normalization and the compositional gradient for Flax NNX."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +15,19 @@ except ImportError as error:
     )
     raise
 
-from compjax import _axes
-from compjax._normalization import converted_class, full_norm, nothing_to_convert
-from compjax.estimator import GradientEstimator, gradient_estimator, trace_loss
+from compjax._jaxpr import axes
+from compjax._markers.normalization import (
+    converted_class,
+    full_norm,
+    nothing_to_convert,
+)
+from compjax._tracking.estimator import (
+    GradientEstimator,
+    gradient_estimator,
+    trace_loss,
+)
 
 __all__ = ["CompositionalGrad", "FullNorm", "convert"]
-
-M = TypeVar("M", bound=nnx.Module)
 
 
 class FullNorm(nnx.BatchNorm):
@@ -32,6 +38,8 @@ class FullNorm(nnx.BatchNorm):
     full-data moments, and those feed its running averages. The variance is always
     centred, whatever `use_fast_variance`.
     """
+
+    _path: str | None = None  # A layer does not know it, so `_name_layers` tells it.
 
     def __call__(
         self,
@@ -56,6 +64,7 @@ class FullNorm(nnx.BatchNorm):
             self.axis,
             scale,
             bias,
+            path=self._path,
             epsilon=self.epsilon,
             mask=mask,
             axis_name=self.axis_name,
@@ -67,7 +76,7 @@ class FullNorm(nnx.BatchNorm):
         return step.output.astype(canonicalize_dtype(x, scale, bias, dtype=self.dtype))
 
 
-def convert(model: M) -> M:
+def convert[M: nnx.Module](model: M) -> M:
     """Returns a copy of ``model`` in which every BatchNorm is a `FullNorm`.
 
     The copy has its own variables, with the same paths and values.
@@ -82,6 +91,13 @@ def convert(model: M) -> M:
     for layer in layers:
         cls = converted_class(type(layer), nnx.BatchNorm, FullNorm)
         object.__setattr__(layer, "__class__", cls)
+    return _name_layers(model)
+
+
+def _name_layers[M: nnx.Module](model: M) -> M:
+    for path, node in nnx.iter_graph(model):
+        if isinstance(node, FullNorm):
+            node._path = "/".join(map(str, path))
     return model
 
 
@@ -125,7 +141,7 @@ class CompositionalGrad(nnx.Module):
             state,
             example_batch,
             self.has_aux,
-            _axes.names(options.get("axis_name")),
+            axes.names(options.get("axis_name")),
         )
         estimator, params, rest = self._split(model)
         self.tracking = Tracking(estimator.init(params, (example_batch, rest)))
@@ -148,7 +164,7 @@ class CompositionalGrad(nnx.Module):
 
         def loss_fn(params: Any, inputs: Any) -> Any:
             batch, rest = inputs
-            model = nnx.merge(graph, params, *rest, copy=True)
+            model = _name_layers(nnx.merge(graph, params, *rest, copy=True))
             output = self.loss_fn(model, batch)
             loss, aux = output if self.has_aux else (output, None)
             return loss, (aux, nnx.state(model), _variables(batch))

@@ -7,8 +7,6 @@ import optax
 import pytest
 
 import compjax
-from compjax._memory import Layout, pack
-from compjax._statistics import Mean
 from tests.helpers import (
     X,
     assert_close,

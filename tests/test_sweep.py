@@ -72,7 +72,7 @@ def test_a_lane_equals_its_single_run_beside_lanes_that_diverge(result, index, r
 
 
 def test_chunks_on_several_devices_change_nothing(result, monkeypatch, capsys):
-    from compjax._lanes import _Chunk
+    from compjax._sweep.lanes import _Chunk
 
     original, shardings = _Chunk.run, []
 

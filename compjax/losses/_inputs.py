@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from compjax._reduction import as_mask, widen
+from compjax._markers.reduction import as_mask, widen
 
 
 def mask(where: ArrayLike | None, shape: tuple[int, ...]) -> Any:

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from compjax._rates import Rate
+from compjax._markers.functions import logmeanexp, mean
+from compjax._markers.rates import Rate
 from compjax.losses._inputs import mask, others, positive, prepare
-from compjax.markers import logmeanexp, mean
 
 
 def two_tower_contrastive(

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from compjax._statistics import divide
+from compjax._markers.functions import mean
+from compjax._markers.kinds import divide
 from compjax.losses._inputs import both, prepare, require
-from compjax.markers import mean
 
 
 def demographic_parity(

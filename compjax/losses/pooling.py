@@ -3,9 +3,9 @@
 import jax
 from jax.typing import ArrayLike
 
-from compjax._rates import Rate
+from compjax._markers.functions import logmeanexp
+from compjax._markers.rates import Rate
 from compjax.losses._inputs import positive, prepare
-from compjax.markers import logmeanexp
 
 
 def softmax_pool(

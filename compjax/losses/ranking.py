@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from compjax._rates import Rate
+from compjax._markers.functions import logmeanexp, mean
+from compjax._markers.rates import Rate
 from compjax.losses._inputs import both, others, positive, prepare
-from compjax.markers import logmeanexp, mean
 
 
 def _hinge(scores: jax.Array, rivals: jax.Array, margin: float) -> jax.Array:

@@ -4,16 +4,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from compjax._markers.covariance import covariance as covariance_of
+from compjax._markers.functions import logmeanexp, mean
 from compjax.losses._inputs import prepare
-from compjax.markers import logmeanexp, mean, moments, standardize, track
 
 
-def _product(a: jax.Array, b: jax.Array, where: jax.Array | None) -> jax.Array:
-    """The marked mean of the rows' outer products."""
-    if where is None:
-        return track(a.T @ b / len(a), len(a))
-    count = where[:, 0].sum()
-    return track(jnp.where(where, a, 0).T @ b / jnp.maximum(count, 1), count)
+def _rows(where: jax.Array | None) -> jax.Array | None:
+    return None if where is None else where[:, 0]
 
 
 def _off_diagonal(matrix: jax.Array) -> jax.Array:
@@ -34,11 +31,10 @@ def barlow_twins(
     ``(examples, features)``. After Zbontar et al. (2021).
     """
     where, a, b = prepare(where, 2, a=a, b=b)
-    a, b = (standardize(z, 0, where=where, epsilon=epsilon) for z in (a, b))
-    correlation = _product(a, b, where)
-    return jnp.sum((1 - jnp.diag(correlation)) ** 2) + redundancy * _off_diagonal(
-        correlation
-    )
+    found = covariance_of(a, b, where=_rows(where), epsilon=epsilon)
+    correlation = found.correlation(epsilon)
+    invariance = jnp.sum((1 - jnp.diag(correlation)) ** 2)
+    return invariance + redundancy * _off_diagonal(correlation)
 
 
 def vicreg(
@@ -60,12 +56,10 @@ def vicreg(
     where, a, b = prepare(where, 2, a=a, b=b)
     loss = invariance * mean((a - b) ** 2, where=where)
     for z in (a, b):
-        centre, spread = moments(z, 0, where=where, epsilon=epsilon)
-        loss += variance / 2 * jnp.mean(jax.nn.relu(1 - jnp.sqrt(spread + epsilon)))
-        centred = z - centre[None]
-        loss += (
-            covariance * _off_diagonal(_product(centred, centred, where)) / z.shape[1]
-        )
+        found = covariance_of(z, where=_rows(where), epsilon=epsilon)
+        deviations = jnp.sqrt(found.variance_x + epsilon)
+        loss += variance / 2 * jnp.mean(jax.nn.relu(1 - deviations))
+        loss += covariance * _off_diagonal(found.matrix) / z.shape[1]
     return loss
 
 

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from compjax._markers.functions import logmeanexp, mean, moments
 from compjax.losses._inputs import positive, prepare
-from compjax.markers import logmeanexp, mean, moments
 
 
 def mean_variance(

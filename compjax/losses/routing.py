@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from compjax._markers.functions import mean
 from compjax.losses._inputs import prepare
-from compjax.markers import mean
 
 
 def load_balance(

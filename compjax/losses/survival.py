@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from compjax._markers.functions import logmeanexp, mean
 from compjax.losses._inputs import both, positive, prepare, require
-from compjax.markers import logmeanexp, mean
 
 
 def cox(

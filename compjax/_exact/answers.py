@@ -1,0 +1,145 @@
+"""Exact answers for data that is too large for one call."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from compjax._exact import regrouping
+from compjax._exact.passes import Passes
+from compjax._markers.kinds import all_finite, select
+from compjax._tracking import rate
+from compjax._tracking.estimates import check_match
+from compjax._tracking.estimator import LossFn
+from compjax._tracking.state import find_state, replace_state
+
+
+def evaluate(
+    loss_fn: LossFn,
+    params: Any,
+    batches: Iterable[Any],
+    *,
+    has_aux: bool = False,
+    check: bool = True,
+    progress: bool = False,
+) -> Any:
+    """Returns ``loss_fn(params, all_data)``, holding a few batches at a time.
+
+    For markers nested L deep it makes L + 1 passes, or L if the outermost mean is
+    marked. Like `jax.jit`, it traces ``loss_fn`` once for each batch shape and reuses
+    that in later calls, so the function must be pure.
+
+    Args:
+        loss_fn: ``loss_fn(params, batch)``, with every mean over examples marked. The
+            outermost one may be unmarked if all batches have the same shape.
+        params: The parameters.
+        batches: An iterable that gives the same data each time. It may be ragged.
+        has_aux: Whether ``loss_fn`` returns ``(loss, aux)``. The ``aux`` returned is
+            that of one batch, at the exact statistics. A `FullNorm` sets its running
+            averages to those statistics.
+        check: Whether to refuse a loss whose value changes when two batches trade
+            rows along their first axis, as an unmarked mean makes it do.
+        progress: Whether to show a bar for each pass. It needs `tqdm`.
+
+    Examples:
+        >>> def variance(w, x):
+        ...     return compjax.moments(w * x)[1]
+        >>> batches = [jnp.array([1.0, 2.0, 3.0]), jnp.array([6.0])]
+        >>> print(f"{compjax.evaluate(variance, 1.0, batches):.2f}")
+        3.50
+    """
+    return _passes(loss_fn, params, batches, has_aux, check, progress).value()
+
+
+def exact_value_and_grad(
+    loss_fn: LossFn,
+    params: Any,
+    batches: Iterable[Any],
+    *,
+    has_aux: bool = False,
+    check: bool = True,
+    progress: bool = False,
+) -> tuple[Any, Any]:
+    """Returns ``jax.value_and_grad(loss_fn)(params, all_data)``, in bounded memory.
+
+    For markers nested L deep it makes 2L + 1 passes, or 2L if the outermost mean is
+    marked. The arguments are those of `evaluate`.
+    """
+    return _passes(loss_fn, params, batches, has_aux, check, progress).value_and_grad()
+
+
+def calibrate[T](
+    loss_fn: LossFn,
+    params: Any,
+    state: T,
+    batches: Iterable[Any],
+    *,
+    has_aux: bool = False,
+    progress: bool = False,
+) -> T:
+    """Returns ``state`` with the exact statistics at ``params`` as its estimates.
+
+    Use it when the parameters are not those that the estimates followed, as with
+    averaged weights. It makes one pass for each level of nesting. An entry for which
+    the data has no values keeps its estimate. The other arguments are those of
+    `evaluate`.
+
+    Args:
+        state: A `CompositionalState`, or an optax state that holds one.
+    """
+    old = find_state(state)
+    passes = Passes(loss_fn, params, batches, has_aux or old.aux is not None, progress)
+    markers = passes.first.program.markers
+    check_match(markers, (estimate.marker for estimate in old.estimates))
+
+    trackers = {}
+    for marker, total in zip(markers, passes.statistics(), strict=True):
+        if not all_finite(total.value):
+            raise ValueError(
+                f"The {marker} is not finite on this data. Look for NaN or infinite "
+                "values in the parameters and the batches, or mask them with `where=`."
+            )
+        kept = old.estimates[marker.key].tracker
+        counts = kept.counts._replace(
+            age=jnp.maximum(kept.counts.age, passes.size),
+            mass=jnp.where(
+                kept.counts.age > 0, kept.counts.mass, total.weight / passes.size
+            ),
+        )
+        exact = optax.tree.cast_like(
+            kept._replace(value=total.value, counts=counts), kept
+        )
+        trackers[marker.key] = select(total.weight > 0, exact, kept)
+    # The estimates now rest on a pass, which a rate that is yet to be tuned would forget.
+    aged = old.tuner._replace(age=jnp.maximum(old.tuner.age, passes.size))
+    tuner = select(old.started, old.tuner, rate.at_slowest(aged))
+    new = old._replace(estimates=old.estimates.with_trackers(trackers), tuner=tuner)
+    return replace_state(state, new)
+
+
+def _passes(
+    loss_fn: LossFn,
+    params: Any,
+    batches: Iterable[Any],
+    has_aux: bool,
+    check: bool,
+    progress: bool,
+) -> Passes:
+    passes = Passes(loss_fn, params, batches, has_aux, progress)
+    if not check:
+        return passes
+
+    sample = passes.sample
+    groupings = regrouping.exchanged(sample) or regrouping.scattered(sample)
+    if groupings and regrouping.matters(
+        groupings, passes, lambda p: jax.tree.leaves(p.value())[0]
+    ):
+        raise ValueError(
+            "The loss changes when the rows of two batches are regrouped, so its "
+            "full-data value cannot be found batch by batch. A mean over examples is "
+            "unmarked (compjax.diagnose gives the line), or the loss pairs rows. If "
+            "the first axis of a batch is not its examples, pass check=False."
+        )
+    return passes

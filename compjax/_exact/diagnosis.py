@@ -1,0 +1,170 @@
+"""Whether a loss needs compjax, and whether it is fully marked."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import optax
+
+from compjax._exact import regrouping
+from compjax._exact.passes import Passes
+from compjax._jaxpr.rows import batch_reductions
+from compjax._tracking.estimator import LossFn, gradient_estimator
+
+_NEGLIGIBLE = 0.01
+
+
+class Diagnosis(NamedTuple):
+    """The result of `diagnose`. It prints as its verdict.
+
+    Attributes:
+        plain_error: The distance of the average plain mini-batch gradient from the
+            true gradient, over the true gradient's norm. NaN if a mean is unmarked,
+            since the true gradient is then unknown.
+        compjax_error: The same for compjax's gradient, once it has settled.
+        unmarked: Whether the loss depends on how rows are grouped into batches. None
+            if the batches could not be regrouped.
+        verdict: What to do.
+    """
+
+    plain_error: float
+    compjax_error: float
+    unmarked: bool | None
+    verdict: str
+
+    def __repr__(self) -> str:
+        return self.verdict
+
+
+def diagnose(
+    loss_fn: LossFn,
+    params: Any,
+    batches: Iterable[Any],
+    *,
+    has_aux: bool = False,
+    steps: int = 2000,
+    progress: bool = False,
+) -> Diagnosis:
+    """Measures the bias of the plain gradient and of compjax's, and prints a verdict.
+
+    Give it batches of the size and in the order that you train with, and parameters
+    that are not at an optimum. The other arguments are those of `evaluate`.
+
+    Args:
+        steps: How long compjax's estimates settle before its gradient is averaged
+            over one pass. It is rounded up to whole passes.
+    """
+    passes = Passes(loss_fn, params, batches, has_aux, progress)
+    lines = _unmarked_lines(passes)
+    if lines:
+        result = Diagnosis(
+            math.nan,
+            math.nan,
+            True,
+            "A mean over examples is not marked: the loss changes when the same rows "
+            f"are grouped into other batches. Look at {', '.join(lines)}, and write "
+            "compjax.mean for each mean or sum over the batch. Pass a model with "
+            "BatchNorm through its framework's convert. A loss that compares rows "
+            "with each other needs a table.",
+        )
+    else:
+        plain, ours = _errors(passes, steps)
+        unmarked = None if lines is None else False
+        result = Diagnosis(
+            plain, ours, unmarked, _verdict(plain, ours, unmarked, passes.ragged)
+        )
+    print(result)
+    return result
+
+
+def _unmarked_lines(passes: Passes) -> list[str] | None:
+    """Where to look for an unmarked mean. Empty if there is none; None if unknown."""
+    groupings = regrouping.scattered(passes.sample)
+    try:
+        bodies = (
+            [passes.kernel(g[0]).program.body for g in groupings[:2]]
+            if groupings
+            else []
+        )
+    except (TypeError, ValueError):  # The loss needs its own batch size.
+        bodies = []
+    if not bodies:
+        groupings = regrouping.exchanged(passes.sample)
+    if groupings is None:
+        return None
+    if not regrouping.matters(groupings, passes, lambda p: p.value_and_grad()[1]):
+        return []
+    lines = batch_reductions(*bodies) if bodies else []
+    return lines or ["its reductions"]
+
+
+def _errors(passes: Passes, steps: int) -> tuple[float, float]:
+    """The relative errors of the average plain gradient, and of ours."""
+    params, loss_fn, has_aux = passes.params, passes.loss_fn, passes.has_aux
+    _, truth = passes.value_and_grad()
+    estimator = gradient_estimator(loss_fn, has_aux=has_aux)
+    zeros = passes.first.zeros(params)[1]
+
+    @jax.jit
+    def add_plain(params: Any, batch: Any, total: Any) -> Any:
+        _, grads = jax.value_and_grad(loss_fn, has_aux=has_aux)(params, batch)
+        return optax.tree.add(total, grads), None
+
+    @jax.jit
+    def add_ours(params: Any, batch: Any, carry: Any) -> Any:
+        _, grads, state = estimator.value_and_grad(params, batch, carry[1])
+        return (optax.tree.add(carry[0], grads), state), None
+
+    plain, _ = passes.fold(
+        "plain gradient", zeros, lambda _, *args: add_plain(params, *args)
+    )
+    state = estimator.init(params, passes.sample[0])
+    for _ in range(math.ceil(steps / passes.size) + 1):
+        (ours, state), _ = passes.fold(
+            "compjax's gradient",
+            (zeros, state),
+            lambda _, *args: add_ours(params, *args),
+        )
+
+    def error(total: Any) -> float:
+        distance = optax.tree.norm(optax.tree.add_scale(truth, -1 / passes.size, total))
+        return float(distance / optax.tree.norm(truth))
+
+    return error(plain), error(ours)
+
+
+def _verdict(plain: float, ours: float, unmarked: bool | None, ragged: bool) -> str:
+    if not math.isfinite(ours):
+        return (
+            "The true gradient is 0 or not finite at these parameters, so nothing can "
+            "be compared. Check the data for NaN, and try other parameters."
+        )
+    if plain < _NEGLIGIBLE and unmarked is None:
+        advice = "That holds only if every mean over examples is marked."
+    elif plain < _NEGLIGIBLE:
+        advice = (
+            "The plain gradient will do here. Check again late in training, when its "
+            "bias matters most."
+        )
+    elif not ours > plain / 3:  # A plain gradient of NaN comes here too.
+        advice = "Use compjax: plain mini-batch training minimises something else."
+    elif ragged:
+        advice = (
+            "The batches differ in size, and a step on a short one counts as much as "
+            "any other. Drop it, or pad it and pass a mask as `where=`."
+        )
+    else:
+        advice = (
+            "compjax does not remove this bias on its defaults. Shuffle the batches, "
+            "or pass rate=1/(the number of batches in a pass)."
+        )
+    if unmarked is None:
+        advice += (
+            " Unmarked means were not looked for: that needs two different batches of "
+            "one layout, and with a random key, two rows in each."
+        )
+    return (
+        f"The average plain gradient is {plain:.1%} from the true one, and compjax's "
+        f"is {ours:.1%}. {advice}"
+    )

@@ -1,0 +1,1 @@
+"""What users write: the markers, and a `Kind` for each statistic."""

@@ -1,0 +1,134 @@
+"""Full Normalization, for `standardize` and for every framework's layer."""
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from compjax._jaxpr.axes import names
+from compjax._jaxpr.marker import Marker
+from compjax._jaxpr.primitive import Parts
+from compjax._markers.kinds import Moments
+from compjax._markers.reduction import as_mask, reduce, widen
+
+exact_statistics = jax.make_user_context(False)
+"""Whether markers will hold exact statistics, which then replace running averages."""
+
+
+@functools.partial(jax.jit, static_argnames=["axes", "epsilon"])
+def normalize(
+    x: ArrayLike,
+    axes: tuple[int, ...],
+    moments: Parts,
+    epsilon: float,
+    where: ArrayLike | None,
+    scale: jax.Array | None = None,
+    bias: jax.Array | None = None,
+    centre: jax.Array | None = None,
+) -> jax.Array:
+    """Returns ``(x - mean) / sqrt(variance + epsilon) * scale + bias``.
+
+    The statistics and the weights lack ``axes``. ``x`` is first centred on a constant,
+    by default the mean itself. The rest joins the bias, so that the two share one
+    reduction in the backward pass.
+    """
+    mean, variance = moments
+    centre = lax.stop_gradient(mean if centre is None else centre)
+    centred = widen(x) - jnp.expand_dims(centre, axes)
+    if where is not None:  # A NaN pad would reach the gradient through the variance.
+        selected = as_mask(where, centred.shape)
+        centred = jnp.where(selected | jnp.isfinite(centred), centred, 0)
+    factor = lax.rsqrt(variance + epsilon).astype(centred.dtype)
+    factor = factor if scale is None else factor * scale.reshape(mean.shape)
+    shift = (centre - mean) * factor
+    shift = shift if bias is None else shift + bias.reshape(mean.shape)
+    return centred * jnp.expand_dims(factor, axes) + jnp.expand_dims(shift, axes)
+
+
+class Normalized(NamedTuple):
+    """A training step of a layer.
+
+    Attributes:
+        output: The normalised input, in at least float32.
+        mean: Each feature's mean, which a compjax transformation tracks.
+        variance: The same for the variance.
+        valid: Which features had values selected, and finite statistics.
+    """
+
+    output: jax.Array
+    mean: jax.Array
+    variance: jax.Array
+    valid: jax.Array
+
+    def running(
+        self, mean: jax.Array, variance: jax.Array, momentum: ArrayLike, dtype: Any
+    ) -> tuple[jax.Array, jax.Array]:
+        """Advances BatchNorm's running averages, by statistics cast to ``dtype``."""
+        if exact_statistics.value:
+            momentum = 0.0
+
+        def average(old: jax.Array, new: jax.Array) -> jax.Array:
+            new = new.astype(dtype if jnp.iscomplexobj(new) else jnp.finfo(dtype).dtype)
+            return jnp.where(self.valid, momentum * old + (1 - momentum) * new, old)
+
+        return average(mean, self.mean), average(variance, self.variance)
+
+
+def full_norm(
+    x: jax.Array,
+    feature_axis: int | Sequence[int],
+    scale: jax.Array | None,
+    bias: jax.Array | None,
+    *,
+    path: str | None,
+    epsilon: float,
+    mask: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
+    axis_index_groups: Any = None,
+) -> Normalized:
+    """BatchNorm's training step, with its statistics marked and named by ``path``."""
+    features = normalize_axis_tuple(feature_axis, x.ndim)
+    axes = tuple(axis for axis in range(x.ndim) if axis not in features)
+    where = None if mask is None else jnp.asarray(mask, bool)
+    marker = Marker(
+        Moments(epsilon), path or None, axis_names=names(axis_name), layer=True
+    )
+    (mean, variance), count = reduce(marker, x, axes, where, groups=axis_index_groups)
+    own = None
+    if mask is None and axis_name is None:  # The variance has centred on this already.
+        own = widen(x).sum(axes) / max(x.size // mean.size, 1)
+    output = normalize(
+        x, axes, (mean, variance), float(epsilon), where, scale, bias, own
+    )
+    valid = jnp.isfinite(variance)
+    return Normalized(
+        output, mean, variance, valid if count is None else valid & (count > 0)
+    )
+
+
+@functools.cache
+def converted_class(cls: type, batch_norm: type, replacement: type) -> type:
+    """The class that an instance of ``cls``, a sort of ``batch_norm``, is given.
+
+    A user's subclass keeps its own methods, and its ``super()`` finds ``replacement``.
+    """
+    if issubclass(cls, replacement):
+        return cls
+    if cls is batch_norm:
+        return replacement
+    metaclass: Any = type(cls)
+    return metaclass(cls.__name__, (cls, replacement), {"__module__": cls.__module__})
+
+
+def nothing_to_convert(model: Any, layer: str) -> ValueError:
+    """The error for a model with no BatchNorm."""
+    return ValueError(
+        f"convert found no {layer} in this {type(model).__name__}, so it would change "
+        "nothing. If the model has a normalisation layer of its own, use "
+        "compjax.moments or compjax.standardize in it."
+    )

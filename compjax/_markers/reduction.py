@@ -1,0 +1,219 @@
+"""Reduces a batch to a statistic with ordinary `jnp` code, and marks the result."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from compjax._jaxpr import axes as named
+from compjax._jaxpr.marker import Marker
+from compjax._jaxpr.primitive import SCOPE, Observation, Parts, bind
+from compjax._markers import rates
+from compjax._markers.kinds import Kind, Mean, Reduction, Values, divide, spread
+
+type Axis = int | Sequence[int] | None
+
+
+def inexact(x: ArrayLike) -> jnp.dtype:
+    """The type of ``jnp.mean(x)``."""
+    dtype = jnp.result_type(x)
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return dtype
+    return jnp.dtype(jnp.float64 if dtype.itemsize == 8 else jnp.float32)
+
+
+def widen(x: ArrayLike) -> jax.Array:
+    """``x`` in floating point of at least 32 bits."""
+    x = jnp.asarray(x)
+    dtype = inexact(x)
+    return x.astype(dtype if dtype.itemsize >= 4 else jnp.float32)
+
+
+def averaged_axes(axis: Axis, ndim: int) -> tuple[int, ...]:
+    """A marker's ``axis`` as a tuple, with none negative."""
+    return normalize_axis_tuple(range(ndim) if axis is None else axis, ndim)
+
+
+def broadcast(argument: str, x: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
+    """Broadcasts a marker's argument to the shape of the marked array."""
+    x = jnp.asarray(x)
+    try:
+        return jnp.broadcast_to(x, shape)
+    except ValueError:
+        raise ValueError(
+            f"`{argument}` has shape {x.shape}, which does not broadcast to the "
+            f"marked array's shape {shape}. For one value per row, add trailing "
+            f"axes: {argument}[:, None]."
+        ) from None
+
+
+def as_mask(where: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
+    """``where`` as booleans of the given shape."""
+    mask = broadcast("where", where, shape)
+    if jnp.issubdtype(mask.dtype, jnp.inexact):
+        raise TypeError(
+            f"`where` must be boolean, but has type {mask.dtype}. Pass `mask > 0`, or "
+            "for weights write mean(weights * x) / mean(weights)."
+        )
+    return mask.astype(bool)
+
+
+@jax.named_scope(SCOPE)
+def reduce(
+    marker: Marker[Kind],
+    x: ArrayLike,
+    axis: Axis,
+    where: ArrayLike | None,
+    keepdims: bool = False,
+    ids: ArrayLike | None = None,
+    groups: Any = None,
+) -> tuple[Parts, jax.Array | None]:
+    """The marked statistic of ``x``, and with a mask the count behind each entry."""
+    x = widen(x)
+    axes = averaged_axes(axis, x.ndim)
+    mask = None if where is None else as_mask(where, x.shape)
+    is_complex = jnp.iscomplexobj(x)
+    if is_complex:
+        x = jnp.stack([x.real, x.imag], -1)
+        mask = None if mask is None else jnp.stack([mask, mask], -1)
+
+    marker = marker.replace(total=math.prod(x.shape[i] for i in axes))
+    statistic, weight = statistic_of(marker.kind, x, axes, mask)
+    noise = None
+    if ids is not None:
+        noise = _noise(marker, *lax.stop_gradient((x, statistic[0])), axes, mask)
+    seen = Observation(statistic, weight, noise, ids)
+    statistic, weight = pool_and_mark(marker, seen, groups)
+
+    if is_complex:
+        centre, *variance = statistic
+        centre = lax.complex(centre[..., 0], centre[..., 1])
+        statistic = (centre, *(part.sum(-1) for part in variance))
+        weight = None if weight is None else weight[..., 0]
+    if keepdims:
+        statistic = tuple(jnp.expand_dims(part, axes) for part in statistic)
+    return statistic, weight
+
+
+@functools.partial(jax.jit, static_argnames=["kind", "axes"])
+def statistic_of(
+    kind: Kind, x: jax.Array, axes: tuple[int, ...], mask: jax.Array | None
+) -> tuple[Parts, jax.Array | None]:
+    """The statistic over ``axes``, 0 where it has no values, and a mask's count."""
+    total = math.prod(x.shape[i] for i in axes)
+    count = None if mask is None else mask.sum(axes, keepdims=True).astype(x.dtype)
+    divisor = max(total, 1) if count is None else jnp.maximum(count, 1)
+    values = Values(
+        keep=lambda x, fill: x if mask is None else jnp.where(mask, x, fill),
+        average=lambda x: x.sum(axes, keepdims=True) / divisor,
+        largest=lambda x: x.max(axes, keepdims=True, initial=-jnp.inf),
+    )
+    parts = kind.reduce(x, values)
+    if count is not None or not total:
+        parts = tuple(
+            jnp.where((0 if count is None else count) > 0, p, 0) for p in parts
+        )
+    weight = None if count is None else count.squeeze(axes)
+    return tuple(part.squeeze(axes) for part in parts), weight
+
+
+def _noise(
+    marker: Marker[Kind],
+    x: jax.Array,
+    value: jax.Array,
+    axes: tuple[int, ...],
+    mask: jax.Array | None,
+) -> jax.Array:
+    """The squared standard error of the statistic ``value``. NaN for a single value."""
+    errors = marker.kind.errors(x - jnp.expand_dims(value, axes))
+    (variance,), count = statistic_of(Mean(), jnp.square(errors), axes, mask)
+    count = jnp.asarray(marker.total, x.dtype) if count is None else count
+    return jnp.where(count > 1, variance / (count - 1), jnp.nan)
+
+
+def pool_by_count(
+    kind: Kind, seen: Parts, weight: jax.Array, add: Reduction, largest: Reduction
+) -> tuple[Parts, jax.Array]:
+    """Combines statistics of ``weight`` values each, given reductions across them."""
+    total = add(weight)
+    shards = Values(
+        keep=lambda x, fill: jnp.where(spread(weight, x) > 0, x, fill),
+        average=lambda x: divide(add(spread(weight, x) * x), spread(total, x)),
+        largest=largest,
+    )
+    pooled = kind.pool(seen, shards)
+    return tuple(jnp.where(spread(total, x) > 0, x, 0) for x in pooled), total
+
+
+def pool_and_mark(
+    marker: Marker[Kind], seen: Observation[jax.Array], groups: Any = None
+) -> tuple[Parts, jax.Array | None]:
+    """Pools a statistic over the named axes, and passes it through the primitive.
+
+    ``groups`` is a layer's ``axis_index_groups``.
+    """
+    if marker.name is not None and not isinstance(marker.name, str):
+        raise TypeError(f"A marker's name must be a string, but got {marker.name!r}.")
+    names, (statistic, weight, _, ids) = marker.axis_names, seen
+    pooled = () if groups else tuple(dict.fromkeys(names + named.split_over.value))
+    total = marker.total if weight is None else None
+    marker = marker.replace(
+        rate=rates.static(marker.rate), axis_names=pooled, total=total
+    )
+    if ids is not None or marker.size is not None:
+        return _mark_rows(marker, seen), weight
+
+    if names or pooled:
+        over: dict[str, Any] = {
+            "axis_name": pooled or names,
+            "axis_index_groups": groups,
+        }
+        add, average, largest = (
+            functools.partial(f, **over) for f in (lax.psum, lax.pmean, lax.pmax)
+        )
+        if total is None:
+            statistic, weight = pool_by_count(
+                marker.kind, statistic, weight, add, largest
+            )
+        else:
+            equal = Values(lambda x, _: x, average, largest)
+            statistic = marker.kind.pool(statistic, equal)
+            shards = len(groups[0]) if groups else lax.axis_size(pooled)
+            marker = marker.replace(total=total * shards)
+    return bind(Observation(statistic, weight), marker), weight
+
+
+def _mark_rows(marker: Marker[Kind], seen: Observation[jax.Array]) -> Parts:
+    """Marks a statistic whose leading axes are rows of a table."""
+    (statistic, weight, noise, index), size = seen, marker.size
+    if index is None or not isinstance(size, int | np.integer) or not 0 < size < 2**31:
+        raise ValueError(
+            "A table needs both index=, the batch's ids, and size=, the number of ids "
+            f"as a Python int from 1 to 2**31 - 1. Got size={size} and index={index}."
+        )
+    ids, shape = jnp.asarray(index), statistic[0].shape
+    if not jnp.issubdtype(ids.dtype, jnp.integer) or ids.shape != shape[: ids.ndim]:
+        raise ValueError(
+            f"index must hold one integer for each row of the statistic, of shape "
+            f"{shape}, but has shape {ids.shape} and type {ids.dtype}. Average over "
+            "the other axes only, as in mean(x, axis=1, index=ids, size=n)."
+        )
+    if ids.dtype.itemsize < 4:
+        ids = ids.astype(jnp.int32)  # A narrow type could not be compared with size.
+
+    weight = None if weight is None else jnp.broadcast_to(weight, shape)
+    noise = jnp.full_like(statistic[0], jnp.nan) if noise is None else noise
+
+    def to_rows(x: jax.Array) -> jax.Array:
+        return lax.collapse(named.gather(x, marker.axis_names), 0, ids.ndim + 1)
+
+    rows = jax.tree.map(to_rows, Observation(statistic, weight, noise, ids))
+    marked = bind(rows, marker.replace(size=int(size)))
+    return tuple(named.own(x.reshape(-1, *shape), marker.axis_names) for x in marked)

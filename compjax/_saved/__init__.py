@@ -1,0 +1,1 @@
+"""Saved states: `restore`, and the formats of earlier releases."""

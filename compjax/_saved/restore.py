@@ -1,0 +1,159 @@
+"""Carries a saved state over into a fresh one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from compjax._markers.kinds import spread
+from compjax._saved import format1
+from compjax._saved.plain import Path, Plain, to_plain
+from compjax._tracking.estimates import Estimate
+from compjax._tracking.state import CompositionalState, is_state
+
+
+def restore[T](saved: Any, like: T) -> T:
+    """Returns ``like`` with all that ``saved`` holds carried over, by key.
+
+    Use it for a checkpoint from an earlier release, after an edit to the loss, and to
+    freeze or unfreeze layers in mid-run. A marker that is new starts afresh, and one
+    that is gone is dropped. Arrays outside the `CompositionalState`, such as Adam's
+    moments, are carried over by their paths in the same way.
+
+    Args:
+        saved: A state, or the plain tree that Orbax or
+            `flax.serialization.msgpack_restore` gives without a target.
+        like: A state fresh from ``init``. Either may be a whole optax state, a
+            `TrainState`, or any other pytree that holds one.
+
+    Raises:
+        ValueError: If something saved has another kind or shape than in ``like``.
+
+    Examples:
+        >>> def before(w, x):
+        ...     return compjax.mean(w * x, name="level") ** 2
+        >>> def after(w, x):
+        ...     return compjax.logmeanexp(w * x) + before(w, x)
+        >>> x, old = jnp.array([1.0, 2.0, 3.0, 6.0]), compjax.gradient_estimator(before)
+        >>> _, _, saved = old.value_and_grad(1.0, x, old.init(1.0, x))
+        >>> state = compjax.restore(saved, compjax.gradient_estimator(after).init(1.0, x))
+        >>> print(*(estimate.value for estimate in state.estimates))
+        0.0 3.0
+    """
+    states, arrays = _split(to_plain(saved))
+    leaves, structure = jax.tree.flatten_with_path(like, is_leaf=is_state)
+    nodes = [(_path(keys), node) for keys, node in leaves]
+    targets = [path for path, node in nodes if is_state(node)]
+    if len(states) == len(targets) == 1:
+        states = dict(zip(targets, states.values(), strict=True))
+    if states.keys().isdisjoint(targets):
+        raise ValueError(
+            f"`saved` has compjax states at {sorted(states)}, and `like` has them at "
+            f"{targets}. Pass the checkpoint first and the result of `init` second. If "
+            "they hold several, restore them one by one."
+        )
+    others = [path for path, node in nodes if not is_state(node)]
+    if arrays and others and arrays.keys().isdisjoint(others):
+        raise ValueError(
+            f"No array of `saved`, such as {_label(min(arrays))}, has a place in `like`, "
+            f"which has {_label(others[0])}. Pass the same part of each. To restore the "
+            "estimates alone, pass the part of `saved` that is compjax's state."
+        )
+
+    def carry(path: Path, node: Any) -> Any:
+        if is_state(node):
+            return _state(states[path], node) if path in states else node
+        return _array(arrays[path], node, _label(path)) if path in arrays else node
+
+    return structure.unflatten([carry(*pair) for pair in nodes])
+
+
+def _path(keys: Any) -> Path:
+    """A path as any checkpointer spells it. Some add an NNX variable's ``value``."""
+    path = tuple(jax.tree_util.keystr([key], simple=True) for key in keys)
+    return path[:-1] if path[-1:] == ("value",) else path
+
+
+def _label(path: Path) -> str:
+    return repr("/".join(path))
+
+
+def _split(tree: Plain) -> tuple[dict[Path, Any], dict[Path, Any]]:
+    """The compjax states in a plain tree, and its other leaves."""
+
+    def holds_state(node: Any) -> bool:
+        return isinstance(node, dict) and {"steps", "withheld"} <= node.keys()
+
+    found = {_path(k): x for k, x in jax.tree.leaves_with_path(tree, holds_state)}
+    states = {path: x for path, x in found.items() if holds_state(x)}
+    return states, {path: x for path, x in found.items() if path not in states}
+
+
+def _array(saved: Any, like: Any, label: str) -> Any:
+    """``saved`` with the type and the placement of ``like``."""
+    if not isinstance(like, jax.Array | jax.ShapeDtypeStruct | np.ndarray):
+        return saved
+    if jnp.shape(saved) != like.shape:
+        raise ValueError(
+            f"{label} was saved with shape {jnp.shape(saved)}, but now has shape "
+            f"{like.shape}. To start it afresh, give it another name."
+        )
+    array = jnp.array(saved, like.dtype)  # A copy, which a step may donate.
+    placed = isinstance(like, jax.Array) and like.committed
+    return jax.device_put(array, like.sharding) if placed else array
+
+
+def _carry[T](saved: Plain, like: T, label: str, strict: bool = True) -> T:
+    """Each array that fits. One that does not is an error, if ``strict``."""
+    arrays = _split(saved)[1]
+
+    def carry(keys: Any, leaf: Any) -> Any:
+        found = arrays.get(_path(keys))
+        if found is None or not (strict or jnp.shape(found) == jnp.shape(leaf)):
+            return leaf
+        return _array(found, leaf, label)
+
+    return jax.tree.map_with_path(carry, like)
+
+
+def _state(saved: Any, like: CompositionalState) -> CompositionalState:
+    if "anchor" in saved:
+        saved = format1.upgrade(saved, like)
+    estimates = saved.get("estimates", {})
+    trackers = {
+        key: _tracker(estimates[key], estimate)
+        if key in estimates
+        else estimate.tracker
+        for key, estimate in like.estimates.by_key.items()
+    }
+    rest = {field: x for field, x in saved.items() if field != "estimates"}
+    if estimates.keys() != trackers.keys():  # Their rows are those of other markers.
+        rest["tuner"] = {
+            field: rest["tuner"][field] for field in ("current_rate", "age")
+        }
+        rest.pop("last_rates", None)
+    state = _carry(rest, like, "The state", strict=False)
+    return state._replace(estimates=like.estimates.with_trackers(trackers))
+
+
+def _tracker(saved: Mapping[str, Any], like: Estimate) -> Any:
+    marker, ((kind, tracker),) = like.marker, saved.items()
+    if (kind, "memory" in tracker) != (str(marker.kind), marker.size is not None):
+        raise ValueError(
+            f"The {marker} was saved as a {kind}{' table' * ('memory' in tracker)}. To "
+            "start it afresh, give it another name."
+        )
+    result = _carry({**tracker, "counts": None}, like.tracker, f"The {marker}")
+    if "counts" not in tracker:
+        return result
+    shape = marker.loops + marker.counts
+    counts = jax.tree.map(lambda x: _counts(x, shape), tracker["counts"])
+    return result._replace(counts=_carry(counts, result.counts, f"The {marker}"))
+
+
+def _counts(saved: Any, shape: tuple[int, ...]) -> jax.Array:
+    """Counts for a marker that may have gained or lost a mask."""
+    saved = jnp.max(saved, tuple(range(len(shape), jnp.ndim(saved))))
+    return jnp.broadcast_to(spread(saved, jnp.empty(shape)), shape)

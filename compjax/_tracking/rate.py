@@ -1,0 +1,95 @@
+"""The self-tuning rate: one for the whole loss, from its markers' innovations.
+
+An *innovation* is how far a batch lay from the estimate. Innovations that keep their
+sign mean lag, and raise the rate. Noise lowers it. This is gradient descent on the
+squared innovation, with respect to the logarithm of the rate: the classical adaptive
+step size of an exponential smoother, made free of units.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from compjax._markers.kinds import divide, lerp
+
+ENTRIES = 16
+"""How many entries of a marker vote. More would cost time, and tell little more."""
+
+RISE = 0.5
+"""The most that one marker adds to the rate's logarithm, so that no batch decides."""
+
+FALL = 1.0
+"""The most that it takes away. Skewed noise agrees a little in most steps, and
+disagrees a lot in a few. With equal limits, that would pass for lag."""
+
+RMS_RATE = 0.01
+"""The highest rate of `Tuner.rms`, which has to span those few steps as well."""
+
+OUTLIER = 10.0
+"""An innovation of over this squared times the RMS counts as this times the RMS.
+Otherwise one corrupt row would deafen the tuner to the lag that it leaves behind."""
+
+
+class Tuner(NamedTuple):
+    """The state of the rate. The arrays have a row for each marker.
+
+    Attributes:
+        current_rate: The rate for the next step.
+        age: The number of updates so far.
+        trend: The moving average of the innovations.
+        rms: Their moving root mean square.
+    """
+
+    current_rate: jax.Array
+    age: jax.Array
+    trend: jax.Array
+    rms: jax.Array
+
+
+def sample(arrays: Sequence[jax.Array]) -> jax.Array:
+    """`ENTRIES` evenly spaced entries of the arrays, then zeros if they run out."""
+    ends = np.cumsum([x.size for x in arrays])
+    count = min(ENTRIES, ends[-1])
+    chosen = (2 * np.arange(count) + 1) * ends[-1] // (2 * count)
+    pieces = [
+        x.ravel()[own - (end - x.size)].astype(jnp.float32)
+        for x, end in zip(arrays, ends, strict=True)
+        if (own := chosen[(end - x.size <= chosen) & (chosen < end)]).size
+    ]
+    return jnp.pad(jnp.concatenate(pieces), (0, ENTRIES - count))
+
+
+def init(rows: int) -> Tuner:
+    """The state before any data."""
+    trend, rms = (jnp.zeros((rows, ENTRIES), jnp.float32) for _ in range(2))
+    return Tuner(jnp.ones((), jnp.float32), jnp.zeros((), jnp.float32), trend, rms)
+
+
+@jax.jit
+def update(state: Tuner, innovations: jax.Array) -> Tuner:
+    """The state after a step. An entry whose innovations are all 0 has no vote."""
+    rate, age = state.current_rate, state.age + 1
+    limit = OUTLIER * state.rms
+    wild = (abs(innovations) > OUTLIER * limit) & (limit > 0)
+    innovations = jnp.where(wild, jnp.sign(innovations) * limit, innovations)
+    gain = jnp.maximum(jnp.minimum(rate, RMS_RATE), 1 / age)
+    rms = jnp.hypot(jnp.sqrt(1 - gain) * state.rms, jnp.sqrt(gain) * innovations)
+
+    agreement = divide(innovations, rms) * divide(state.trend, rms)
+    votes = (rms > 0).sum(1, dtype=rms.dtype)
+    by_marker = jnp.clip(divide(agreement.sum(1), votes), -FALL, RISE)
+    change = divide(by_marker.sum(), (votes > 0).sum(dtype=rms.dtype))
+    return Tuner(
+        current_rate=jnp.clip(rate * jnp.exp(change), 1 / (age + 1), 1),
+        age=age,
+        trend=lerp(state.trend, innovations, rate),
+        rms=rms,
+    )
+
+
+def at_slowest(state: Tuner) -> Tuner:
+    """The state with the rate that weighs all its steps alike."""
+    return state._replace(current_rate=1 / (state.age + 1))

@@ -1,0 +1,52 @@
+"""What is done about estimates that rest on too little. No rule here has units."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from compjax._jaxpr.primitive import Parts
+from compjax._markers.kinds import spread
+from compjax._tracking.counts import Counts
+
+ENOUGH = 64
+"""The values that an estimate needs before training starts, or else the steps.
+
+A variance of fewer can be nearly 0, and a deep network compounds that layer by layer.
+"""
+
+PATIENCE = 10_000
+"""How many gradients may be withheld as `singular`, before a real fault has to show."""
+
+
+def too_few(counts: Counts) -> jax.Array:
+    """Whether to wait. An entry that has had no value at all is not waited for."""
+    few = (counts.age > 0) & (jnp.round(counts.mass * counts.age) < ENOUGH)
+    return few.any() & (counts.age.max() < ENOUGH)
+
+
+def adjoint_floor(counts: Counts) -> jax.Array:
+    """The least rate of an adjoint. It fades the start's poor ones as 1/k^2."""
+    return 2 / jnp.maximum(counts.age + 1, 2)
+
+
+def stand_in(mean: jax.Array, counts: Counts, averaging: Any) -> jax.Array:
+    """What to divide by: a mean that is still 0 is as if one value had been 1.
+
+    It may be that of a rare event. A division by the epsilon beside it would give a
+    gradient that Adam takes tens of thousands of steps to forget.
+    """
+    values = jnp.maximum(counts.mass * counts.age, 1)
+    return jnp.where((mean == 0) & averaging, 1 / spread(values, mean), mean)
+
+
+def singular(zeros: Parts, cotangent: Parts) -> jax.Array:
+    """Whether the loss has no derivative at an estimate of 0, as under a root."""
+    pairs = zip(zeros, cotangent, strict=True)
+    return anywhere([zero & ~jnp.isfinite(slope) for zero, slope in pairs])
+
+
+def anywhere(flags: Sequence[Any]) -> jax.Array:
+    """Whether any entry of any array is true."""
+    return jnp.array([False, *map(jnp.any, flags)]).any()
