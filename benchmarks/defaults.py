@@ -4,11 +4,14 @@ python -m benchmarks.defaults [--parts ordered ratio large]
 """
 
 import argparse
+import contextlib
 import itertools
 
+import jax
 import numpy as np
 import optax
 
+import compjax
 from benchmarks import datasets
 from benchmarks.accuracy import SEEDS, STEPS, best, cell, cosine, gaps
 from benchmarks.problems import PROBLEMS, rare_ratio
@@ -42,18 +45,36 @@ def _compare(problem, orders):
     return cell(plain, plain_step), cell(ours, our_step), ratio
 
 
+def _named_rate(problem, order):
+    """The rate that `diagnose` names for one pass of a stream."""
+    batches = [
+        jax.tree.map(lambda x, rows=rows: x[rows], problem.data)
+        for rows in order[: problem.rows // order.shape[1]]
+    ]
+    with contextlib.redirect_stdout(None):
+        return compjax.diagnose(problem.loss, problem.start, batches, steps=0).rate
+
+
+def _ordered_row(name, label, problem, orders):
+    plain, ours, _ = _compare(problem, orders)
+    rate = _named_rate(problem, orders[0])
+    named, _, step = best(gaps(problem, orders, (rate,)))
+    cells = plain, ours, f"1/{1 / rate:.0f}", cell(named, step)
+    _row(name, label, orders.shape[2], *cells)
+
+
 def ordered():
-    _head("Problem", "Order", "Batch", "Plain Adam", "compjax", "Plain / compjax")
+    _head("Problem", "Order", "Batch", "Plain Adam", "Default", "Rate", "At that rate")
     for name in ("sharpe", "mean_variance"):
         problem = PROBLEMS[name]()
         for size in (1, 8):
             orders = _orders(datasets.in_order, problem.rows, size, STEPS[size])
-            _row(name, "by date", size, *_compare(problem, orders))
+            _ordered_row(name, "by date", problem, orders)
     for name in ("tilted_risk", "dice", "fairness_gap", "barlow_twins"):
         problem = PROBLEMS[name]()
         for length in (100, 1000):
             orders = _orders(datasets.in_runs, problem.classes, length, 8, STEPS[8])
-            _row(name, f"runs of {length:,}", 8, *_compare(problem, orders))
+            _ordered_row(name, f"runs of {length:,}", problem, orders)
 
 
 def ratio():

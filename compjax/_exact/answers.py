@@ -108,11 +108,11 @@ def calibrate[T](
                 kept.counts.age > 0, kept.counts.mass, total.weight / passes.size
             ),
         )
-        exact = optax.tree.cast_like(
-            kept._replace(value=total.value, counts=counts), kept
-        )
-        trackers[marker.key] = select(total.weight > 0, exact, kept)
-    # The estimates now rest on a pass, which a rate that is yet to be tuned would forget.
+        known = kept.value, kept.counts
+        exact = optax.tree.cast_like((total.value, counts), known)
+        value, counts = select(total.weight > 0, exact, known)
+        trackers[marker.key] = kept._replace(value=value, counts=counts)
+    # The estimates rest on a pass now, which an untuned rate would forget.
     aged = old.tuner._replace(age=jnp.maximum(old.tuner.age, passes.size))
     tuner = select(old.started, old.tuner, rate.at_slowest(aged))
     new = old._replace(estimates=old.estimates.with_trackers(trackers), tuner=tuner)

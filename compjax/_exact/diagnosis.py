@@ -8,6 +8,7 @@ import jax
 import optax
 
 from compjax._exact import regrouping
+from compjax._exact.order import ordered_rate
 from compjax._exact.passes import Passes
 from compjax._jaxpr.rows import batch_reductions
 from compjax._tracking.estimator import LossFn, gradient_estimator
@@ -26,12 +27,14 @@ class Diagnosis(NamedTuple):
         unmarked: Whether the loss depends on how rows are grouped into batches. None
             if the batches could not be regrouped.
         verdict: What to do.
+        rate: If the batches come in order, the ``rate=`` that averages over it.
     """
 
     plain_error: float
     compjax_error: float
     unmarked: bool | None
     verdict: str
+    rate: float | None = None
 
     def __repr__(self) -> str:
         return self.verdict
@@ -70,10 +73,9 @@ def diagnose(
         )
     else:
         plain, ours = _errors(passes, steps)
-        unmarked = None if lines is None else False
-        result = Diagnosis(
-            plain, ours, unmarked, _verdict(plain, ours, unmarked, passes.ragged)
-        )
+        unmarked, rate = None if lines is None else False, ordered_rate(passes)
+        verdict = _verdict(plain, ours, unmarked, passes.ragged, rate)
+        result = Diagnosis(plain, ours, unmarked, verdict, rate)
     print(result)
     return result
 
@@ -134,7 +136,9 @@ def _errors(passes: Passes, steps: int) -> tuple[float, float]:
     return error(plain), error(ours)
 
 
-def _verdict(plain: float, ours: float, unmarked: bool | None, ragged: bool) -> str:
+def _verdict(
+    plain: float, ours: float, unmarked: bool | None, ragged: bool, rate: float | None
+) -> str:
     if not math.isfinite(ours):
         return (
             "The true gradient is 0 or not finite at these parameters, so nothing can "
@@ -147,17 +151,23 @@ def _verdict(plain: float, ours: float, unmarked: bool | None, ragged: bool) -> 
             "The plain gradient will do here. Check again late in training, when its "
             "bias matters most."
         )
-    elif not ours > plain / 3:  # A plain gradient of NaN comes here too.
+    elif rate is not None or not ours > plain / 3:  # A plain gradient of NaN does too.
         advice = "Use compjax: plain mini-batch training minimises something else."
     elif ragged:
         advice = (
-            "The batches differ in size, and a step on a short one counts as much as "
-            "any other. Drop it, or pad it and pass a mask as `where=`."
+            "The batches differ in size, and outside a marker a short one counts as "
+            "much as any other. Mark the outermost mean too."
         )
     else:
         advice = (
-            "compjax does not remove this bias on its defaults. Shuffle the batches, "
-            "or pass rate=1/(the number of batches in a pass)."
+            "compjax's figure may be noise, as it is an average over one pass. Try "
+            "more batches, or more steps."
+        )
+    if rate is not None:
+        advice += (
+            " The batches come in order, and the default rate follows them. Shuffle "
+            f"them, or if the data set is fixed, pass rate=1/{round(1 / rate)} and use "
+            "a small learning rate."
         )
     if unmarked is None:
         advice += (

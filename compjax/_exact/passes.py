@@ -64,9 +64,11 @@ class Kernel:
         self.forward = jax.jit(self._forward)
         self.backward = jax.jit(self._backward)
 
-    def _run(
+    def run(
         self, params: Any, batch: Any, values: list[Parts]
     ) -> tuple[Any, list[Total]]:
+        """The output, and what each marker sees, while they give ``values``."""
+
         def handler(marker: Marker, value: Parts, seen: Observation[jax.Array]) -> Any:
             total = Total(seen.statistic, seen.weight)
             return value, total if marker.differentiable else lax.stop_gradient(total)
@@ -81,7 +83,7 @@ class Kernel:
         sums: tuple[list[Total], Any],
     ) -> tuple[tuple[list[Total], Any], Any]:
         """Adds a batch to the statistics and to the loss. Also returns its output."""
-        output, seen = self._run(params, batch, values)
+        output, seen = self.run(params, batch, values)
         totals = []
         for marker, old, new in zip(self.program.markers, sums[0], seen, strict=True):
             weight = old.weight + new.weight
@@ -100,7 +102,7 @@ class Kernel:
         """Adds a batch to the loss, the gradient and the adjoints."""
 
         def lagrangian(params: Any, values: list[Parts]) -> Any:
-            output, seen = self._run(params, batch, values)
+            output, seen = self.run(params, batch, values)
             total = loss = _add(None, jnp.asarray(jax.tree.leaves(output)[0]))
             for marker, whole, part, adjoint in zip(
                 self.program.markers, exact, seen, adjoints, strict=True

@@ -107,7 +107,7 @@ def _array(saved: Any, like: Any, label: str) -> Any:
 
 def _carry[T](saved: Plain, like: T, label: str, strict: bool = True) -> T:
     """Each array that fits. One that does not is an error, if ``strict``."""
-    arrays = _split(saved)[1]
+    arrays = {_path(keys): x for keys, x in jax.tree.leaves_with_path(saved)}
 
     def carry(keys: Any, leaf: Any) -> Any:
         found = arrays.get(_path(keys))

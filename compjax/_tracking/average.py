@@ -35,11 +35,13 @@ class Average(NamedTuple):
         value: The moving average of the statistic.
         adjoint: That of its cotangent, in the units of `Kind.per_unit`.
         counts: How much data they rest on.
+        blank: For a mean that the loss divides by, the share of batches where it was 0.
     """
 
     value: Parts
     adjoint: Parts
     counts: Counts
+    blank: jax.Array | None
 
     @classmethod
     def init(cls, marker: Marker[Kind]) -> Self:
@@ -47,7 +49,8 @@ class Average(NamedTuple):
             return tuple(jnp.zeros(shape, marker.dtype) for shape in shapes)
 
         counts = Counts(*zeros(*[marker.loops + marker.counts] * 4))
-        return cls(zeros(*marker.shapes), zeros(*marker.shapes), counts)
+        blank = zeros(marker.loops)[0] if marker.kind.linear else None
+        return cls(zeros(*marker.shapes), zeros(*marker.shapes), counts, blank)
 
     @functools.partial(jax.jit, static_argnames=["marker"])
     def observe(
@@ -59,6 +62,13 @@ class Average(NamedTuple):
     ) -> tuple[Parts, Parts | None, Report]:
         kind, weight = marker.kind, seen.weight
         nominal = rates.tuned if rates.fixed is None else rates.fixed
+        blank, votes, divisor = self.blank, True, marker.divisor and kind.linear
+        if divisor and blank is not None and rates.fixed is None:
+            limit = start.remembering(blank)
+            nominal, votes = jnp.minimum(nominal, limit), nominal <= limit
+            zero = (seen.statistic[0] == 0).all().astype(blank.dtype)
+            share = lerp(blank, zero, 1 / (self.counts.age.max() + 1))
+            blank = jnp.where(weight.any(), share, blank)
         counts, rate, gain = self.counts.add(weight, nominal)
         value = kind.blend(self.value, lax.stop_gradient(seen.statistic), gain)
 
@@ -87,10 +97,10 @@ class Average(NamedTuple):
         estimate = tuple(map(with_derivative, given, map(jnp.add, probe, shares)))
 
         moves = zip(value, self.value, units, strict=True)
-        speed = jnp.where(self.counts.age > 0, 1 / rate, 0)
+        speed = jnp.where((self.counts.age > 0) & votes, 1 / rate, 0)
         finite = all_finite(value)
         report = Report(
-            change=(value, counts, adjoint_rate),
+            change=(value, counts, blank, adjoint_rate),
             accepted=finite,
             failed=~finite,
             innovations=tuning.sample(
@@ -102,7 +112,7 @@ class Average(NamedTuple):
             lead=lead,
         )
         stand_in = None
-        if marker.divisor and kind.linear:
+        if divisor:
             stand_in = (start.stand_in(value[0], counts, rates.averaging),)
         return estimate, stand_in, report
 
@@ -110,13 +120,14 @@ class Average(NamedTuple):
     def update(
         self, marker: Marker[Kind], report: Report, cotangent: Parts, waiting: Any
     ) -> Self:
-        value, counts, adjoint_rate = report.change
+        value, counts, blank, adjoint_rate = report.change
         fresh = map(jnp.divide, cotangent, marker.kind.per_unit(value))
         adjoint = tuple(
             jnp.where(jnp.isfinite(new) & ~waiting, lerp(old, new, adjoint_rate), old)
             for old, new in zip(self.adjoint, fresh, strict=True)
         )
-        return select(report.accepted, self._make((value, adjoint, counts)), self)
+        new = self._make((value, adjoint, counts, blank))
+        return select(report.accepted, new, self)
 
     def read(self, seen: Observation[jax.Array]) -> Parts:
         return self.value

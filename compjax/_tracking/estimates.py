@@ -160,7 +160,8 @@ def check_match(markers: Sequence[Marker[Kind]], kept: Iterable[Marker[Kind]]) -
         )
     for marker in markers:
         check_fit(marker, other := by_key[marker.key])
-        if lasting(marker).counts != other.counts:
+        own = lasting(marker)
+        if (own.total, own.counts) != (other.total, other.counts):
             raise ValueError(f"The state has another mask for the {marker}. {_REMEDY}")
 
 

@@ -18,15 +18,14 @@ from compjax._markers.kinds import divide, lerp
 ENTRIES = 16
 """How many entries of a marker vote. More would cost time, and tell little more."""
 
-RISE = 0.5
-"""The most that one marker adds to the rate's logarithm, so that no batch decides."""
+GAIN = 0.5
+"""The step size of that descent. At 1, noise alone can throw the rate far too low."""
 
-FALL = 1.0
-"""The most that it takes away. Skewed noise agrees a little in most steps, and
-disagrees a lot in a few. With equal limits, that would pass for lag."""
+STRIDE = 0.5
+"""The most that one marker changes the rate's logarithm, so that no batch decides."""
 
-RMS_RATE = 0.01
-"""The highest rate of `Tuner.rms`, which has to span those few steps as well."""
+RMS_RATE = 0.05
+"""The highest rate of `Tuner.rms`, which needs some 20 steps to be a yardstick."""
 
 OUTLIER = 10.0
 """An innovation of over this squared times the RMS counts as this times the RMS.
@@ -70,7 +69,10 @@ def init(rows: int) -> Tuner:
 
 @jax.jit
 def update(state: Tuner, innovations: jax.Array) -> Tuner:
-    """The state after a step. An entry whose innovations are all 0 has no vote."""
+    """The state after a step. An entry whose innovations are all 0 has no vote.
+
+    The rate is at least 1/k, and is that until there is a vote.
+    """
     rate, age = state.current_rate, state.age + 1
     limit = OUTLIER * state.rms
     wild = (abs(innovations) > OUTLIER * limit) & (limit > 0)
@@ -80,10 +82,11 @@ def update(state: Tuner, innovations: jax.Array) -> Tuner:
 
     agreement = divide(innovations, rms) * divide(state.trend, rms)
     votes = (rms > 0).sum(1, dtype=rms.dtype)
-    by_marker = jnp.clip(divide(agreement.sum(1), votes), -FALL, RISE)
+    by_marker = jnp.clip(GAIN * divide(agreement.sum(1), votes), -STRIDE, STRIDE)
     change = divide(by_marker.sum(), (votes > 0).sum(dtype=rms.dtype))
+    wish = jnp.where(votes.any(), rate * jnp.exp(change), 0)
     return Tuner(
-        current_rate=jnp.clip(rate * jnp.exp(change), 1 / (age + 1), 1),
+        current_rate=jnp.clip(wish, 1 / (age + 1), 1),
         age=age,
         trend=lerp(state.trend, innovations, rate),
         rms=rms,

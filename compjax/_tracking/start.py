@@ -16,6 +16,9 @@ ENOUGH = 64
 A variance of fewer can be nearly 0, and a deep network compounds that layer by layer.
 """
 
+EVENTS = 16
+"""How many batches with a rare event a divisor must remember: an error of a sixth."""
+
 PATIENCE = 10_000
 """How many gradients may be withheld as `singular`, before a real fault has to show."""
 
@@ -39,6 +42,14 @@ def stand_in(mean: jax.Array, counts: Counts, averaging: Any) -> jax.Array:
     """
     values = jnp.maximum(counts.mass * counts.age, 1)
     return jnp.where((mean == 0) & averaging, 1 / spread(values, mean), mean)
+
+
+def remembering(blank: jax.Array) -> jax.Array:
+    """The highest rate of a divisor that is all 0 in the share ``blank`` of batches.
+
+    Above it the estimate would rest on too few of the others, and fade back to 0.
+    """
+    return (1 - blank) / jnp.maximum(EVENTS * blank, 1 - blank)
 
 
 def singular(zeros: Parts, cotangent: Parts) -> jax.Array:

@@ -1,0 +1,78 @@
+"""Whether batches come in order, and how long their cycle is."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from compjax._exact.passes import Kernel, Passes
+from compjax._markers.kinds import divide, select, spread
+from compjax._tracking import rate
+
+_COLUMNS = 64  # Of the markers' entries.
+_SIGNIFICANT = (
+    4.0  # Standard deviations. Shuffled data is taken for ordered very seldom.
+)
+_CYCLES = 10  # An average over a single cycle still swings with it.
+
+
+def ordered_rate(passes: Passes) -> float | None:
+    """The rate that averages over the batches' order, or None if they show none."""
+    series = _ranks(_departures(passes))
+    length, columns = series.shape
+    if not columns:
+        return None
+    spectrum = np.abs(np.fft.rfft(series, 2 * length, 0)) ** 2
+    sums = np.fft.irfft(spectrum.mean(1))[:length]
+    alike = sums / np.arange(length, 0, -1)  # The autocorrelation, by lag.
+    # Its deviation at lag 1, if the same batches came in random order.
+    chance = np.linalg.norm(series.T @ series) / (columns * length**1.5)
+    if alike[1] < _SIGNIFICANT * chance:
+        return None
+    # A cycle ends where batches have become unlike the first, and then like it again.
+    alike = alike[: length // 2 + 1]
+    again = np.maximum.accumulate(alike <= 0) & (alike > 0.75 * sums[1] / length)
+    cycle = again.argmax() if again.any() else length
+    return 1 / int(min(_CYCLES * cycle, length))
+
+
+def _departures(passes: Passes) -> np.ndarray:
+    """By batch, how far some entries lie from their exact values, times their weight."""
+    exact, rows = passes.statistics(), []
+    if not exact:
+        return np.zeros((1, 0))
+
+    @jax.jit(static_argnums=0)
+    def sample(kernel: Kernel, params: Any, batch: Any) -> jax.Array:
+        _, seen = kernel.run(params, batch, [total.value for total in exact])
+        found = []
+        for marker, whole, part in zip(
+            kernel.program.markers, exact, seen, strict=True
+        ):
+            statistic = select(part.weight > 0, part.value, whole.value)
+            ends = (
+                marker.kind.linearize(x, whole.value) for x in (statistic, whole.value)
+            )
+            share = divide(part.weight, whole.weight)
+            pairs = zip(*ends, strict=True)
+            found.append(rate.sample([spread(share, a) * (a - b) for a, b in pairs]))
+        row = jnp.concatenate(found)
+        return row[:: -(-len(row) // _COLUMNS) | 1]
+
+    def add(kernel: Kernel, batch: Any, _: None) -> Any:
+        rows.append(np.array(sample(kernel, passes.params, batch)))
+        return None, None
+
+    passes.fold("order", None, add)
+    return np.stack(rows)
+
+
+def _ranks(series: np.ndarray) -> np.ndarray:
+    """Standardised ranks, so that no outlier decides. Constant columns are left out."""
+    ranks = np.zeros(series.shape)
+    for j, column in enumerate(series.T):
+        _, places, ties = np.unique(column, return_inverse=True, return_counts=True)
+        ranks[:, j] = (np.cumsum(ties) - ties / 2)[places]
+    ranks = ranks[:, ranks.std(0) > 0]
+    return (ranks - ranks.mean(0)) / ranks.std(0)
