@@ -49,12 +49,13 @@ def with_adam(loss, **options):
 
 OPTIMISERS = {
     "no marker": with_adam(no_marker),
-    "one marker": with_adam(one_marker),
+    "one marker": with_adam(one_marker, warmup_steps=0),
     "all markers": with_adam(all_markers, warmup_steps=1),
     "table": with_adam(table),
     "fixed rates and aux": with_adam(
         lambda p, x: (one_marker(p, x), {"top": x.max(), "rows": len(x), "one": 1.0}),
         rate=0.3,
+        warmup_steps=0,
         adjoint_rate=optax.linear_schedule(1.0, 0.1, 4),
         has_aux=True,
     ),
@@ -98,7 +99,9 @@ def test_vmap_over_seeds(build):
 
 def test_vmap_over_rates():
     def run(rate):
-        return train(with_adam(all_markers, rate=rate)(), PARAMS, BATCHES)
+        return train(
+            with_adam(all_markers, rate=rate, warmup_steps=0)(), PARAMS, BATCHES
+        )
 
     lanes = jax.vmap(run)(jnp.array([1.0, 0.3]))
     assert_close(pick(lanes, 1), run(0.3), atol=1e-4)

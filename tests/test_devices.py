@@ -39,20 +39,19 @@ def make_step(loss=loss, **options):
     )
 
 
-def run(init, step, params=PARAMS, place=lambda batch: batch, reviewed=True):
+def run(init, step, params=PARAMS, place=lambda batch: batch):
     """Each step's gradient and state, which holds the loss."""
     state, results = init(params), []
     for batch in BATCHES:
         grads, state = step(params, state, place(batch))
-        shown = state if reviewed else (state.estimates, state.loss)
-        results.append(jax.tree.leaves(jax.device_get((grads, shown))))
+        results.append(jax.tree.leaves(jax.device_get((grads, state))))
     return results
 
 
 @functools.cache
-def on_one_device(reviewed=True):
+def on_one_device():
     init, step = make_step()
-    return run(init, jax.jit(step), reviewed=reviewed)
+    return run(init, jax.jit(step))
 
 
 def put(tree, mesh, *spec):
@@ -92,7 +91,6 @@ def shard_map_around(n, check_vma=True, shard_params=False):
     return run(
         init,
         jax.jit(jax.shard_map(step, mesh=cpu_mesh(n), check_vma=check_vma, **specs)),
-        reviewed=not shard_params,
     )
 
 
@@ -135,6 +133,9 @@ WAYS = {
 VARIANTS = {
     "unchecked shard_map": functools.partial(shard_map_around, check_vma=False),
     "sharded parameters": functools.partial(under_jit, shard_params=True),
+    "parameters split by shard_map": functools.partial(
+        shard_map_around, shard_params=True
+    ),
     "sharded statistics": with_sharded_features,
 }
 
@@ -145,11 +146,6 @@ VARIANTS = {
 )
 def test_loss_gradient_and_state_do_not_depend_on_the_devices(way, devices):
     assert_close((WAYS | VARIANTS)[way](devices), on_one_device(), rtol=1e-4, atol=1e-5)
-
-
-def test_parameters_split_by_shard_map_go_without_reviews():
-    found = shard_map_around(4, shard_params=True)
-    assert_close(found, on_one_device(reviewed=False), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize(("last", "expected"), [(True, (3, 3.5)), (False, (2, 2 / 3))])

@@ -308,11 +308,10 @@ def test_diagnose_falls_back_for_a_loss_with_a_fixed_batch_size():
     assert compjax.diagnose(loss, 1.0, batches, steps=2).unmarked is False
 
 
-def test_diagnose_blames_a_short_batch():
-    result = compjax.diagnose(
-        lambda w, x: compjax.mean(w * x), 1.0, [X[:3], X[3:]], steps=9
-    )
-    assert "differ in size" in result.verdict
+def test_diagnose_finds_that_a_short_batch_is_weighed_rightly():
+    result = compjax.diagnose(lambda w, x: compjax.mean(w * x), 1.0, [X[:3], X[3:]])
+    assert_close(result.plain_error, 1 / 3)
+    assert result.compjax_error < 0.01
 
 
 def test_a_loss_that_is_a_mutable_object():

@@ -165,7 +165,10 @@ def test_the_reported_loss_is_the_objective():
 
 def test_a_score_far_above_the_estimate_gives_a_finite_update():
     losses, grads, _ = replay(
-        lambda w, x: compjax.logmeanexp(w * x), 1.0, jnp.array([[0.0], [100.0]])
+        lambda w, x: compjax.logmeanexp(w * x),
+        1.0,
+        jnp.array([[0.0], [100.0]]),
+        warmup_steps=0,
     )
     assert_close((losses[1], grads[1]), (100 - np.log(2), 200))
 

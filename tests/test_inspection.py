@@ -99,3 +99,13 @@ def test_the_estimator_returns_the_sort_of_state_it_was_given(state):
     _, _, new = estimator.value_and_grad(1.0, 2 * X, state)
     assert jax.tree.structure(new) == jax.tree.structure(state)
     assert new[0].estimates[0].value[0] == 6
+
+
+def test_each_row_of_a_summary_can_be_told_apart():
+    def twice(w, x):
+        return compjax.mean(w * x) * compjax.mean(x)
+
+    levels = [lambda w, _, x: w * x, lambda w, e, x: e * x, lambda w, e, x: e**2]
+    for loss in (twice, compjax.compose(levels)):
+        table = compjax.summary(compjax.gradient_estimator(loss).init(1.0, X))
+        assert re.findall(r"mean#\d", table) == ["mean#0", "mean#1"]

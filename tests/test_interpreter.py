@@ -85,14 +85,16 @@ def as_loss(network):
 
 
 @functools.cache
-def stream(network):
+def stream(network, rate="auto"):
     batches = normal(2, 40, 2), normal(3, 40, 2)
-    return replay(as_loss(network), PARAMS, batches, warmup_steps=0)
+    return replay(as_loss(network), PARAMS, batches, warmup_steps=0, rate=rate)
 
 
 @pytest.mark.parametrize("name", NETWORKS)
 def test_each_step_equals_the_plain_python_model(name):
-    assert_close(stream(NETWORKS[name])[:2], stream(unrolled)[:2], rtol=1e-3, atol=1e-4)
+    rate = 0.2 if name == "vmap" else "auto"  # Its other lane has a vote on the rate.
+    found, expected = (stream(f, rate)[:2] for f in (NETWORKS[name], unrolled))
+    assert_close(found, expected, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["traced jit", "scan of checkpoint", "cond", "vmap"])

@@ -69,9 +69,11 @@ def affine_gap(params, x):
 def test_a_wrapper_downstream_gets_the_estimators_gradient(name):
     wrapper = optax.chain(WRAPPERS[name])
     params = {"a": jnp.ones(()), "b": jnp.zeros(())}
-    found, _ = train(chain(affine_gap, wrapper), params, ROWS[:6], value=1.0)
+    found, _ = train(
+        chain(affine_gap, wrapper, warmup_steps=0), params, ROWS[:6], value=1.0
+    )
 
-    estimator = compjax.gradient_estimator(affine_gap)
+    estimator = compjax.gradient_estimator(affine_gap, warmup_steps=0)
 
     def by_hand(carry, batch):
         params, tracking, state = carry
@@ -85,7 +87,7 @@ def test_a_wrapper_downstream_gets_the_estimators_gradient(name):
 
 
 def test_accumulation_counts_both_micro_batches():
-    tx = chain(squared_gap, optax.MultiSteps(optax.sgd(0.01), 2))
+    tx = chain(squared_gap, optax.MultiSteps(optax.sgd(0.01), 2), warmup_steps=0)
     w, state = train(tx, jnp.ones(()), split(X, 2))
     assert_close(values(state), [3])
     assert_close(w, 1 - 0.01 * (2 * (1.5 - 6) * 1.5 + 2 * (3 - 6) * 4.5) / 2)
@@ -93,7 +95,7 @@ def test_accumulation_counts_both_micro_batches():
 
 def test_bfloat16_parameters_accumulate_in_a_scan():
     batches = split(X, 2).astype(jnp.bfloat16)
-    head = compjax.compositional_grad(squared_gap, batches[0])
+    head = compjax.compositional_grad(squared_gap, batches[0], warmup_steps=0)
     tx = optax.chain(head, optax.MultiSteps(optax.sgd(0.01), 2))
     w, state = train(tx, jnp.ones((), jnp.bfloat16), batches)
     assert (w.dtype, values(state)[0].dtype) == (jnp.bfloat16, jnp.float32)

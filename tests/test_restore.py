@@ -68,7 +68,7 @@ def test_format_1_opens_whole(name):
         for field, x in estimate.tracker._asdict().items():
             if field in ("value", "adjoint"):
                 found |= {f"{field}_{i}_{j}": part for j, part in enumerate(x)}
-            elif field != "counts":
+            elif field not in ("counts", "blank"):
                 found[f"{field}_{i}"] = x
     chex.assert_trees_all_equal(found, expected)
     # The rate and the weights of masked batches follow other rules now.
@@ -207,7 +207,7 @@ import sys, compjax
 state = compjax.gradient_estimator(lambda w, x: compjax.mean(w * x)).init(1.0, 1.0)
 assert "flax" not in sys.modules
 from flax import serialization
-assert len(serialization.from_bytes(state, serialization.to_bytes(state)).estimates) == 1
+assert serialization.from_bytes(state, serialization.to_bytes(state)).estimates
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 

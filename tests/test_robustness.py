@@ -11,6 +11,7 @@ from tests.helpers import (
     X,
     assert_close,
     normal,
+    one_over_k,
     rate_of,
     repeat,
     replay,
@@ -52,7 +53,9 @@ def test_a_deep_networks_first_gradients_do_not_explode(size):
         (24, {}, 2),
         (64, {}, 0),
         (1, {"warmup_steps": 5}, 5),
-        (2, {"rate": 0.1}, 0),
+        (2, {"rate": 0.1}, 31),
+        (2, {"rate": one_over_k}, 31),
+        (2, {"rate": 1}, 0),
     ],
 )
 def test_the_warm_up_lasts_for_64_values(size, options, silent):
@@ -63,12 +66,29 @@ def test_the_warm_up_lasts_for_64_values(size, options, silent):
     assert np.flatnonzero(grads)[0] == silent
 
 
-@pytest.mark.parametrize(("real", "silent"), [(1, 63), (16, 3), (64, 0), (0, 63)])
+@pytest.mark.parametrize(("real", "silent"), [(1, 63), (16, 3), (64, 0), (0, 0)])
 def test_padding_does_not_shorten_the_warm_up(real, silent):
     def loss(w, x):
         return w + compjax.moments(w * x, where=jnp.arange(64) < real)[1]
 
     assert np.flatnonzero(replay(loss, 1.0, normal(0, 70, 64))[1])[0] == silent
+
+
+@pytest.mark.parametrize("marker", [compjax.mean, compjax.logmeanexp])
+def test_every_kind_waits_and_leaves_its_adjoint_alone(marker):
+    def loss(w, x):
+        return jnp.mean(jnp.sin(x * marker(w * x)))
+
+    _, grads, state = replay(loss, 1.0, normal(0, 15, 4))
+    assert not (grads.any() or state.started or state.estimates[0].tracker.adjoint[0])
+    assert replay(loss, 1.0, normal(1, 1, 4), state)[1].all()
+
+
+def test_a_mean_that_the_gradient_does_not_need_is_not_waited_for():
+    def loss(w, x):
+        return 2 * compjax.mean(w * x), compjax.mean(x) ** 2
+
+    assert_close(replay(loss, 1.0, split(X, 1), has_aux=True)[1], 2 * X)
 
 
 def skewness(w, x):
@@ -102,20 +122,26 @@ def test_a_huge_adjoint_at_zero_is_forgotten():
 
 def test_a_real_bug_shows_after_a_bounded_number_of_steps():
     def loss(w, x):
-        return compjax.mean(jnp.sqrt(-w * x))
+        return compjax.mean(jnp.sqrt(-w * x)) ** 2
 
     losses, grads, state = replay(loss, 1.0, jnp.ones((120, 1)))
     assert np.isnan(losses).all()
-    assert (grads[:100] == 0).all()
-    assert np.isnan(grads[100:]).all()
-    assert state.skipped == 120
+    assert (state.skipped, np.isnan(grads[63:]).all()) == (120, True)
+
+
+def test_a_root_of_zero_is_withheld_for_a_bounded_number_of_steps():
+    def loss(w, x):
+        return jnp.sqrt(compjax.mean(w * x))
+
+    _, grads, state = replay(loss, 1.0, jnp.zeros((10_002, 64)))
+    assert (state.withheld, np.isnan(grads).sum()) == (10_000, 2)
 
 
 def test_after_the_start_a_non_finite_gradient_is_passed_on():
     def loss(w, x):
         return jnp.mean(compjax.mean(w * x) / (x - 3))
 
-    _, grads, state = replay(loss, 1.0, split(X, 1))
+    _, grads, state = replay(loss, 1.0, split(X, 1), warmup_steps=0, rate=one_over_k)
     assert np.isfinite(grads).tolist() == [True, True, False, True]
     assert_close(values(state), [3])
 
@@ -161,10 +187,11 @@ def test_the_tuner_is_free_of_scale(scale):
 
 
 def test_one_outlier_is_soon_forgotten():
-    x = normal(0, 6000, 1).at[5000].set(1e6)
+    x = normal(0, 8000, 1).at[5000].set(1e6)
     losses, _, _ = replay(plain_mean, 1.0, x)
     assert losses[5000] > 100
-    assert np.abs(losses[5500:]).max() < 1
+    assert np.abs(losses[5500:]).max() < np.abs(x[5500:]).max()
+    assert np.abs(losses[7000:]).max() < 1
 
 
 def test_a_cold_logmeanexp_does_not_stick_at_rate_one():
@@ -186,7 +213,7 @@ def test_a_cold_logmeanexp_does_not_stick_at_rate_one():
     ],
 )
 def test_a_cotangent_free_of_the_batch_is_not_averaged(loss):
-    _, grads, _ = replay(loss, 1.0, split(X, 1))
+    _, grads, _ = replay(loss, 1.0, split(X, 1), warmup_steps=0, rate=one_over_k)
     assert_close(grads, 2 * (np.cumsum(X) / np.arange(1, 5) - 6) * X)
 
 
@@ -194,11 +221,18 @@ def test_counters_pass_the_float32_limit_and_never_wrap():
     _, _, state = replay(squared_gap, 1.0, split(X, 1))
 
     def aged(steps):
-        layout = Layout(Mean(), 1, masked=False)
-        old = layout.unpack(state.trackers[0])
-        age = jnp.full_like(old.counts.age, min(steps, 2**24))
-        old = old._replace(adjoint_age=age, counts=old.counts._replace(age=age))
-        old = state._replace(steps=jnp.int32(steps), trackers=(pack(old),))
+        age, (key, estimate) = (
+            jnp.float32(min(steps, 2**24)),
+            *state.estimates.by_key.items(),
+        )
+        tracker = estimate.tracker._replace(
+            counts=estimate.tracker.counts._replace(age=age)
+        )
+        old = state._replace(
+            estimates=state.estimates.with_trackers({key: tracker}),
+            tuner=state.tuner._replace(age=age),
+            steps=jnp.int32(steps),
+        )
         return replay(squared_gap, 1.0, repeat(split(X + 1, 1), 10_000), old)[2]
 
     assert aged(30_000_000).steps == 30_040_000

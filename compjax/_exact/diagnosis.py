@@ -110,8 +110,7 @@ def _errors(passes: Passes, steps: int) -> tuple[float, float]:
 
     @jax.jit
     def add_plain(params: Any, batch: Any, total: Any) -> Any:
-        _, grads = jax.value_and_grad(loss_fn, has_aux=has_aux)(params, batch)
-        return optax.tree.add(total, grads), None
+        return optax.tree.add(total, passes.plain_gradient(params, batch)), None
 
     @jax.jit
     def add_ours(params: Any, batch: Any, carry: Any) -> Any:
@@ -155,8 +154,8 @@ def _verdict(
         advice = "Use compjax: plain mini-batch training minimises something else."
     elif ragged:
         advice = (
-            "The batches differ in size, and outside a marker a short one counts as "
-            "much as any other. Mark the outermost mean too."
+            "The batches differ in size, and at a high rate a short one counts almost "
+            "as much as any other. Pass a lower rate=, or batches of one size."
         )
     else:
         advice = (

@@ -11,25 +11,24 @@ from compjax._markers.kinds import divide, select, spread
 from compjax._tracking import rate
 
 _COLUMNS = 64  # Of the markers' entries.
-_SIGNIFICANT = (
-    4.0  # Standard deviations. Shuffled data is taken for ordered very seldom.
-)
+_SIGNIFICANT = 4.5  # Standard deviations, which shuffled data very seldom reaches.
 _CYCLES = 10  # An average over a single cycle still swings with it.
 
 
 def ordered_rate(passes: Passes) -> float | None:
     """The rate that averages over the batches' order, or None if they show none."""
     series = _ranks(_departures(passes))
-    length, columns = series.shape
-    if not columns:
+    length = len(series)
+    # Each column's agreement with itself a batch later, in standard deviations of that
+    # of a shuffled column. An order may show clearly in a few, or faintly in all.
+    scores = (series[1:] * series[:-1]).sum(0) / length**0.5
+    if (scores > _SIGNIFICANT).any():
+        series = series[:, scores > _SIGNIFICANT]
+    elif scores.sum() <= _SIGNIFICANT * np.linalg.norm(series.T @ series) / length:
         return None
     spectrum = np.abs(np.fft.rfft(series, 2 * length, 0)) ** 2
     sums = np.fft.irfft(spectrum.mean(1))[:length]
     alike = sums / np.arange(length, 0, -1)  # The autocorrelation, by lag.
-    # Its deviation at lag 1, if the same batches came in random order.
-    chance = np.linalg.norm(series.T @ series) / (columns * length**1.5)
-    if alike[1] < _SIGNIFICANT * chance:
-        return None
     # A cycle ends where batches have become unlike the first, and then like it again.
     alike = alike[: length // 2 + 1]
     again = np.maximum.accumulate(alike <= 0) & (alike > 0.75 * sums[1] / length)
@@ -38,7 +37,10 @@ def ordered_rate(passes: Passes) -> float | None:
 
 
 def _departures(passes: Passes) -> np.ndarray:
-    """By batch, how far some entries lie from their exact values, times their weight."""
+    """By batch, some entries of its markers' weighted errors, and of its gradient.
+
+    The gradient shows an order that the statistics hide, as they can at zero weights.
+    """
     exact, rows = passes.statistics(), []
     if not exact:
         return np.zeros((1, 0))
@@ -58,7 +60,9 @@ def _departures(passes: Passes) -> np.ndarray:
             pairs = zip(*ends, strict=True)
             found.append(rate.sample([spread(share, a) * (a - b) for a, b in pairs]))
         row = jnp.concatenate(found)
-        return row[:: -(-len(row) // _COLUMNS) | 1]
+        grads = passes.plain_gradient(params, batch)
+        entries = rate.sample([leaf.real for leaf in jax.tree.leaves(grads)])
+        return jnp.concatenate([row[:: -(-len(row) // _COLUMNS) | 1], entries])
 
     def add(kernel: Kernel, batch: Any, _: None) -> Any:
         rows.append(np.array(sample(kernel, passes.params, batch)))

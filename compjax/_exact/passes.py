@@ -178,6 +178,10 @@ class Passes:
         """The same loss, at other parameters and on other batches."""
         return Passes(self.loss_fn, params, batches, self.has_aux, False)
 
+    def plain_gradient(self, params: Any, batch: Any) -> Any:
+        """The ordinary mini-batch gradient."""
+        return jax.value_and_grad(self.loss_fn, has_aux=self.has_aux)(params, batch)[1]
+
     @property
     def ragged(self) -> bool:
         """Whether the batches so far had more than one shape."""

@@ -120,7 +120,7 @@ def matters(
         flatten(result),
         flatten(solve(passes.over(passes.params, groupings.after))),
     )
-    if not np.isfinite([before, after]).all():
+    if not np.isfinite(np.stack([before, after])).all():
         return False
     allowed = max(groupings.tolerance, rounding(result)) * np.linalg.norm(before)
     # A result that cancels to 0 keeps the rounding errors of its terms.

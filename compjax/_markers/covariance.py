@@ -37,8 +37,8 @@ class Covariance(NamedTuple):
     def correlation(self, epsilon: float = 0.0) -> jax.Array:
         """Pearson's correlations, with ``epsilon`` added to each variance."""
         variances = self.variance_x, self.variance_y
-        scales = (jax.lax.rsqrt(variance + epsilon) for variance in variances)
-        return self.matrix * jnp.outer(*scales).reshape(self.matrix.shape)
+        x, y = (jax.lax.rsqrt(variance + epsilon) for variance in variances)
+        return self.matrix * jnp.outer(x, y).reshape(self.matrix.shape)
 
 
 def _outer(x: jax.Array, y: jax.Array) -> jax.Array:

@@ -51,7 +51,7 @@ def upgrade(saved: Plain, like: CompositionalState) -> Plain:
 
 
 def _former(marker: Marker[Kind]) -> list[Marker[Kind]]:
-    """The markers in its place. Barlow Twins and VICReg had several for a covariance."""
+    """The markers in its place: Barlow Twins and VICReg had several for one."""
     if not isinstance(marker.kind, CrossCovariance):
         return [marker]
     matrix, x, _, y, _ = marker.parts
@@ -75,7 +75,7 @@ def _items(saved: Plain, field: str) -> list[Any]:
     return [items[str(i)] for i in range(len(items))]
 
 
-def _read(saved: Plain, markers: Sequence[Marker[Kind]]) -> Iterator[tuple[Any, float]]:
+def _read(saved: Plain, markers: Sequence[Marker[Kind]]) -> Iterator[tuple[Any, Any]]:
     """Each marker's tracker and rate."""
     estimates, tables = _items(saved, "estimates"), _items(saved, "tables")
     memories = [np.asarray(*jax.tree.leaves(x)) for x in _items(saved, "trackers")]

@@ -9,7 +9,7 @@ import numpy as np
 
 from compjax._markers.kinds import spread
 from compjax._saved import format1
-from compjax._saved.plain import Path, Plain, to_plain
+from compjax._saved.plain import Path, Plain, spelled, to_plain
 from compjax._tracking.estimates import Estimate
 from compjax._tracking.state import CompositionalState, is_state
 
@@ -38,7 +38,8 @@ def restore[T](saved: Any, like: T) -> T:
         ...     return compjax.logmeanexp(w * x) + before(w, x)
         >>> x, old = jnp.array([1.0, 2.0, 3.0, 6.0]), compjax.gradient_estimator(before)
         >>> _, _, saved = old.value_and_grad(1.0, x, old.init(1.0, x))
-        >>> state = compjax.restore(saved, compjax.gradient_estimator(after).init(1.0, x))
+        >>> like = compjax.gradient_estimator(after).init(1.0, x)
+        >>> state = compjax.restore(saved, like)
         >>> print(*(estimate.value for estimate in state.estimates))
         0.0 3.0
     """
@@ -57,9 +58,9 @@ def restore[T](saved: Any, like: T) -> T:
     others = [path for path, node in nodes if not is_state(node)]
     if arrays and others and arrays.keys().isdisjoint(others):
         raise ValueError(
-            f"No array of `saved`, such as {_label(min(arrays))}, has a place in `like`, "
-            f"which has {_label(others[0])}. Pass the same part of each. To restore the "
-            "estimates alone, pass the part of `saved` that is compjax's state."
+            f"No array of `saved`, such as {_label(min(arrays))}, has a place in "
+            f"`like`, which has {_label(others[0])}. Pass the same part of each. To "
+            "restore the estimates alone, pass only compjax's state as `saved`."
         )
 
     def carry(path: Path, node: Any) -> Any:
@@ -67,12 +68,12 @@ def restore[T](saved: Any, like: T) -> T:
             return _state(states[path], node) if path in states else node
         return _array(arrays[path], node, _label(path)) if path in arrays else node
 
-    return structure.unflatten([carry(*pair) for pair in nodes])
+    return jax.tree.unflatten(structure, [carry(*pair) for pair in nodes])
 
 
 def _path(keys: Any) -> Path:
     """A path as any checkpointer spells it. Some add an NNX variable's ``value``."""
-    path = tuple(jax.tree_util.keystr([key], simple=True) for key in keys)
+    path = spelled(keys)
     return path[:-1] if path[-1:] == ("value",) else path
 
 
@@ -101,8 +102,9 @@ def _array(saved: Any, like: Any, label: str) -> Any:
             f"{like.shape}. To start it afresh, give it another name."
         )
     array = jnp.array(saved, like.dtype)  # A copy, which a step may donate.
-    placed = isinstance(like, jax.Array) and like.committed
-    return jax.device_put(array, like.sharding) if placed else array
+    if isinstance(like, jax.Array) and like.committed:
+        return jax.device_put(array, like.sharding)
+    return array
 
 
 def _carry[T](saved: Plain, like: T, label: str, strict: bool = True) -> T:

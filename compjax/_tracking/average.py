@@ -62,7 +62,11 @@ class Average(NamedTuple):
     ) -> tuple[Parts, Parts | None, Report]:
         kind, weight = marker.kind, seen.weight
         nominal = rates.tuned if rates.fixed is None else rates.fixed
-        blank, votes, divisor = self.blank, True, marker.divisor and kind.linear
+        blank, votes, divisor = (
+            self.blank,
+            jnp.array(True),
+            marker.divisor and kind.linear,
+        )
         if divisor and blank is not None and rates.fixed is None:
             limit = start.remembering(blank)
             nominal, votes = jnp.minimum(nominal, limit), nominal <= limit
@@ -126,7 +130,7 @@ class Average(NamedTuple):
             jnp.where(jnp.isfinite(new) & ~waiting, lerp(old, new, adjoint_rate), old)
             for old, new in zip(self.adjoint, fresh, strict=True)
         )
-        new = self._make((value, adjoint, counts, blank))
+        new = type(self)(value, adjoint, counts, blank)
         return select(report.accepted, new, self)
 
     def read(self, seen: Observation[jax.Array]) -> Parts:

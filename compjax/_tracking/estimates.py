@@ -160,7 +160,7 @@ def check_match(markers: Sequence[Marker[Kind]], kept: Iterable[Marker[Kind]]) -
         )
     for marker in markers:
         check_fit(marker, other := by_key[marker.key])
-        own = lasting(marker)
+        own, other = lasting(marker), lasting(other)
         if (own.total, own.counts) != (other.total, other.counts):
             raise ValueError(f"The state has another mask for the {marker}. {_REMEDY}")
 
@@ -177,6 +177,6 @@ def check_fit(marker: Marker[Kind], kept: Marker[Kind]) -> None:
         raise ValueError(
             f"The {marker} has shape {marker.shapes[0]}, but its estimate has shape "
             f"{kept.shapes[0]}. Most likely the marker keeps the batch axis: include "
-            "that axis in `axis=`, use jnp.mean for a mean within each example, or pass "
-            "index= for a table. Otherwise the state belongs to another loss."
+            "that axis in `axis=`, use jnp.mean for a mean within each example, or "
+            "pass index= for a table. Otherwise the state belongs to another loss."
         )

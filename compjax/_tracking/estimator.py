@@ -126,8 +126,8 @@ def check_params(params: Any) -> None:
             raise TypeError(
                 f"params{jax.tree_util.keystr(path)} has type {dtype}, and so no "
                 "gradient. Split it off, as with eqx.partition(model, "
-                "eqx.is_inexact_array) or nnx.split(model, nnx.Param, ...), and pass it "
-                "in the batch or close over it. To train it, make it a float."
+                "eqx.is_inexact_array) or nnx.split(model, nnx.Param, ...), and pass "
+                "it in the batch or close over it. To train it, make it a float."
             )
 
 

@@ -83,12 +83,14 @@ def _rates(
     rate = settings.rate if marker.rate is None else marker.rate
     fixed, coming = (at_step(rate, k) for k in (state.steps, _count(state.steps, True)))
     adjoint = at_step(settings.adjoint_rate, state.steps)
-    numbers = optax.tree.cast((state.tuner.current_rate, fixed, adjoint), marker.dtype)
-    return Rates(*numbers, averaging=coming is None or coming < 1)
+    tuned, fixed, adjoint = optax.tree.cast(
+        (state.tuner.current_rate, fixed, adjoint), marker.dtype
+    )
+    return Rates(tuned, fixed, adjoint, averaging=coming is None or coming < 1)
 
 
 def _scale(factor: jax.Array | None, unit: jax.Array, names: axes.Names) -> Any:
-    """The first factor that multiplied the loss, and this step's as a multiple of it."""
+    """The loss's first scale, and this step's as a multiple of it."""
     if factor is None:
         return jnp.where(unit == 0, 1, unit), 1 / jnp.where(unit == 0, 1, unit)
     factor = axes.common(lax.stop_gradient(factor), names, otherwise=1)

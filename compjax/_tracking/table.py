@@ -80,7 +80,7 @@ class Table(NamedTuple):
             )
             evidence, rate = table_rate.update(evidence, rate, fresh)
         memory = select(weight > 0, jnp.stack([visits + 1, mass], -1), memory)
-        rows = self._make((new, memory, rate, evidence, bad.sum(dtype=jnp.int32)))
+        rows = Table(new, memory, rate, evidence, bad.sum(dtype=jnp.int32))
         report = Report((rows, ids.astype(jnp.int32), in_range), finite, ~finite)
         return tuple(map(with_derivative, new, shares)), None, report
 
@@ -90,13 +90,13 @@ class Table(NamedTuple):
         """Writes the batch's rows back: in place, if the state was donated."""
         rows, ids, in_range = report.change
         ids = jnp.where(in_range & report.accepted, ids, len(self.memory))
-        written = jax.tree.map(
+        value, memory = jax.tree.map(
             lambda old, new: old.at[ids].set(new, mode="drop"), self[:2], rows[:2]
         )
-        tuned = select(report.accepted, rows[2:4], self[2:4])
+        rate, evidence = select(report.accepted, rows[2:4], self[2:4])
         room = jnp.iinfo(jnp.int32).max - self.bad_ids
         bad_ids = self.bad_ids + jnp.minimum(rows.bad_ids, room)
-        return self._make((*written, *tuned, bad_ids))
+        return type(self)(value, memory, rate, evidence, bad_ids)
 
     def read(self, seen: Observation[jax.Array]) -> Parts:
         return tuple(_rows(part, seen.ids, jnp.nan) for part in self.value)

@@ -42,7 +42,7 @@ class Report(NamedTuple):
     change: Any
     accepted: jax.Array
     failed: jax.Array
-    innovations: jax.Array | None = None
+    innovations: Any = None
     memory: jax.Array | None = None
     too_few: jax.Array | None = None
     zeros: Parts | None = None

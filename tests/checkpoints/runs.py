@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
+from jax.flatten_util import ravel_pytree
 
 import compjax
 
@@ -181,7 +182,7 @@ def save(name, state, folder):
 
 
 if __name__ == "__main__":
-    import flax.serialization  # noqa: F401
-
     for name in RUNS:
-        save(name, trained(name)[0], Path(sys.argv[1], name))
+        state, grads = trained(name)
+        save(name, state, folder := Path(sys.argv[1], name))
+        np.savez(folder / "expected.npz", next_gradient=ravel_pytree(grads)[0])
