@@ -121,7 +121,7 @@ def test_the_state_keeps_its_types(build, dtype, x64):
         assert jax.eval_shape(lambda: state[0]) == new[0]
         chex.assert_trees_all_equal_shapes_and_dtypes(updates, params)
     wide = "float64" if dtype == "float64" else "float32"
-    assert all(x.dtype == wide for x in jax.tree.leaves(new[0].estimates))
+    assert {x.dtype.name for x in jax.tree.leaves(new[0].estimates)} <= {wide, "int32"}
     assert all(x.size for x in jax.tree.leaves(state))
 
 

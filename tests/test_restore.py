@@ -72,8 +72,7 @@ def test_format_1_opens_whole(name):
                 found[f"{field}_{i}"] = x
     chex.assert_trees_all_equal(found, expected)
     # The rate and the weights of masked batches follow other rules now.
-    distance = np.linalg.norm(next_gradient(state, step) - gradient)
-    assert distance < 0.15 * np.linalg.norm(gradient)
+    assert np.corrcoef(next_gradient(state, step), gradient)[0, 1] > 0.9
 
 
 def test_format_1_of_the_losses_that_moved_to_covariance():

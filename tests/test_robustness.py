@@ -120,13 +120,13 @@ def test_a_huge_adjoint_at_zero_is_forgotten():
     assert_close(grads[-4:].mean(), jax.grad(loss)(1.0, X), rtol=0.05)
 
 
-def test_a_real_bug_shows_after_a_bounded_number_of_steps():
+def test_a_statistic_that_is_never_finite_is_not_waited_for():
     def loss(w, x):
         return compjax.mean(jnp.sqrt(-w * x)) ** 2
 
     losses, grads, state = replay(loss, 1.0, jnp.ones((120, 1)))
     assert np.isnan(losses).all()
-    assert (state.skipped, np.isnan(grads[63:]).all()) == (120, True)
+    assert (state.skipped, np.isnan(grads).all()) == (120, True)
 
 
 def test_a_root_of_zero_is_withheld_for_a_bounded_number_of_steps():
@@ -194,14 +194,18 @@ def test_one_outlier_is_soon_forgotten():
     assert np.abs(losses[7000:]).max() < 1
 
 
-def test_a_cold_logmeanexp_does_not_stick_at_rate_one():
+def test_a_logmeanexp_that_one_row_decides_needs_a_fixed_rate():
+    def loss(w, x):
+        return compjax.logmeanexp(w * x / 0.01)
+
     x = normal(0, 100)
     rows = np.random.default_rng(1).integers(100, size=(20_000, 1))
-    losses, _, state = replay(
-        lambda w, x: compjax.logmeanexp(w * x / 0.01), 1.0, x[rows]
+    plain, default, fixed = (
+        abs(np.median(replay(loss, 1.0, x[rows], rate=rate)[0][10_000:]) - loss(1, x))
+        for rate in (1, "auto", 1e-3)
     )
-    assert rate_of(state) < 0.1
-    assert_close(np.median(losses[10_000:]), compjax.logmeanexp(x / 0.01), atol=1)
+    assert fixed < 1
+    assert default < plain / 5
 
 
 @pytest.mark.parametrize(

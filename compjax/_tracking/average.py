@@ -111,7 +111,7 @@ class Average(NamedTuple):
                 [(new - old) * unit * spread(speed, new) for new, old, unit in moves]
             ),
             memory=memory,
-            too_few=start.too_few(counts) & rates.averaging,
+            too_few=start.too_few(counts) & rates.averaging & finite,
             zeros=tuple((x == 0) & spread(counts.age > 0, x) for x in value),
             lead=lead,
         )
