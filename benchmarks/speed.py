@@ -62,7 +62,6 @@ def compiled(build):
     """The plain step's seconds, and our ratios of time, compilation and memory."""
     *pair, batch = build()
     plain, ours = (Stepper(*side, batch) for side in pair)
-    # Every 21 steps in a row hold a review, so no round is spared one.
     ratios = ours.compilation / plain.compilation, ours.memory / plain.memory
     return *race(plain, ours, least=21), *ratios
 

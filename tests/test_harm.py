@@ -153,7 +153,7 @@ def test_no_generator_collapses(name):
 
 @pytest.mark.parametrize("run", [25, 250])
 def test_an_ordered_stream_reaches_the_optimum_at_the_rate_that_diagnose_names(run):
-    rows = jnp.tile(jnp.repeat(X, 4 * run), 10_000 // run) + normal(0, 160_000) / 10
+    rows = jnp.tile(jnp.repeat(X, 4 * run), 40_000 // run) + normal(0, 640_000) / 10
     batches = rows.reshape(-1, 4)
 
     def loss(w, x):  # Within one run the variance is 0.01, and w would go to 10.
@@ -162,7 +162,7 @@ def test_an_ordered_stream_reaches_the_optimum_at_the_rate_that_diagnose_names(r
     found = compjax.diagnose(loss, 1.0, batches[:5000], steps=0)
     assert_close(found.rate, 1 / min(40 * run, 5000), rtol=0.1)
     assert f"pass rate=1/{round(1 / found.rate)} " in found.verdict
-    w, _ = train(with_adam(loss, batches, 1e-4, rate=found.rate), 1.0, batches)
+    w, _ = train(with_adam(loss, batches, 3e-5, rate=found.rate), 1.0, batches)
     assert_close(w, 1 / rows.std(), rtol=0.03)
 
 
