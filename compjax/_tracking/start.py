@@ -59,5 +59,10 @@ def singular(zeros: Parts, cotangent: Parts) -> jax.Array:
 
 
 def anywhere(flags: Sequence[Any]) -> jax.Array:
-    """Whether any entry of any array is true."""
-    return jnp.array([False, *map(jnp.any, flags)]).any()
+    """Whether any entry of any array is true.
+
+    XLA turns `any` into a chain of ors, and copies that into every kernel that reads
+    it, so compilation grows with the square of the markers. A sum of the stacked
+    flags, cast after stacking, gets a kernel of its own.
+    """
+    return jnp.array([False, *map(jnp.any, flags)]).astype(jnp.float32).sum() > 0
