@@ -30,9 +30,8 @@ def assert_same_gradient(ours, theirs, x, scale=1.0):
     expected = scale * tensor.grad.numpy()
     assert np.abs(expected).max() > 1e-3
     assert_close(jax.grad(ours)(x), expected, atol=1e-5)
-    assert_close(
-        pick(replay(lambda x, _: ours(x), x, split(IDS, N))[1], 0), expected, atol=1e-5
-    )
+    _, grads, _ = replay(lambda x, _: ours(x), x, split(IDS, N), warmup_steps=0)
+    assert_close(pick(grads, 0), expected, atol=1e-5)
 
 
 def test_average_precision():
