@@ -15,7 +15,7 @@ STEPS = 12
 
 
 def optimizer(learning_rate, rate="auto", loss=squared_gap, example=X):
-    head = compjax.compositional_grad(loss, example, rate=rate)
+    head = compjax.compositional_grad(loss, example, rate=rate, warmup_steps=0)
     return optax.chain(head, optax.sgd(learning_rate))
 
 
