@@ -82,11 +82,11 @@ def perceptron(depth, **options):
     return linen(lambda: nn.Dense(96, use_bias=False), depth, (64, 96), **options)
 
 
-def nnx_perceptron():
+def nnx_perceptron(depth):
     rngs, x = nnx.Rngs(0), jax.random.normal(KEY, (64, 96))
     layers = [
         (nnx.Linear(96, 96, rngs=rngs), nnx.BatchNorm(96, rngs=rngs), nnx.relu)
-        for _ in range(6)
+        for _ in range(depth)
     ]
     model = nnx.Sequential(*sum(layers, ()))
 
@@ -113,12 +113,12 @@ def nnx_perceptron():
     )
 
 
-def equinox_perceptron():
+def equinox_perceptron(depth):
     def layer(key):
         norm = eqx.nn.BatchNorm(96, "batch", mode="batch")
         return eqx.nn.Linear(96, 96, key=key), norm, eqx.nn.Lambda(jax.nn.relu)
 
-    layers = sum(map(layer, jax.random.split(KEY, 6)), ())
+    layers = sum(map(layer, jax.random.split(KEY, depth)), ())
     model, stats = eqx.nn.make_with_state(eqx.nn.Sequential)(layers)
     params, structure = jax.tree.flatten(eqx.filter(model, eqx.is_inexact_array))
 
@@ -129,6 +129,18 @@ def equinox_perceptron():
 
     pair = (functools.partial(loss, f) for f in (lambda m: m, compjax.equinox.convert))
     return steps(*pair, params, jax.random.normal(KEY, (64, 96)), stats)
+
+
+def gram(width):
+    """The distance of a layer's Gram matrix from the identity."""
+
+    def loss(weights, batch):
+        z = batch[0] @ weights
+        matrix = compjax.track(z.T @ z / len(z), len(z))
+        return jnp.mean((matrix - jnp.eye(width)) ** 2), ()
+
+    weights, x = (jax.random.normal(KEY, s) / 8 for s in ((64, width), (64, 64)))
+    return steps(loss, loss, weights, x)
 
 
 SIZES = {"small": (16, 16, 8), "large": (784, 256, 256)}
@@ -178,8 +190,23 @@ def _ready(name, inputs, table=False, **options):
     return name, head
 
 
+def _composed(z, ids):
+    levels = [
+        lambda z, *_: z,
+        lambda z, mean, _: (z - mean) ** 2,
+        lambda _, v, __: v.prod(),
+    ]
+    return compjax.compose(levels)(z[:, :2], None)
+
+
 HEADS = dict(
     [
+        ("logmeanexp", lambda z, i: compjax.logmeanexp(z, 0).sum()),
+        ("moments", lambda z, i: jnp.log(compjax.moments(z, 0)[1]).sum()),
+        ("standardize", lambda z, i: jnp.tanh(compjax.standardize(z, 0)).mean()),
+        ("track", lambda z, i: (compjax.track(z.T @ z / len(z), len(z)) ** 2).mean()),
+        ("covariance", lambda z, i: (compjax.covariance(z).correlation() ** 2).mean()),
+        ("compose", _composed),
         *(
             _ready(name, _first)
             for name in ("mean_variance", "sharpe", "mean_semideviation", "tilted")
@@ -227,6 +254,10 @@ NETWORKS = {
         for n in (1, 6, 10, 50, 100)
     },
     "The estimator, dense, depth 6": functools.partial(perceptron, 6, estimator=True),
-    "NNX, dense, depth 6": nnx_perceptron,
-    "Equinox, dense, depth 6": equinox_perceptron,
+    **{
+        f"{name}, dense, depth {n}": functools.partial(build, n)
+        for name, build in (("NNX", nnx_perceptron), ("Equinox", equinox_perceptron))
+        for n in (6, 60)
+    },
+    **{f"A {n:,} x {n:,} statistic": functools.partial(gram, n) for n in (256, 2048)},
 }

@@ -90,7 +90,7 @@ class FullNorm(eqx.nn.BatchNorm):
         else:
             momentum, time = jnp.where(time, 0.0, self.momentum), time & ~valid
         # The channels share a clock, so they advance together or not at all.
-        new = step._replace(valid=valid).running(old[0], old[1], momentum, old[0].dtype)
+        new = step.running(old[0], old[1], momentum, old[0].dtype, valid)
         return step.output.astype(dtype), state.set(index, new).set(clock, time)
 
 

@@ -84,7 +84,7 @@ def test_eager_jit_and_scan_agree_with_one_trace_and_donation(build):
     step = jax.jit(chex.assert_max_traces(stepper(tx), n=1), donate_argnums=0)
     start = jax.tree.map(jnp.array, PARAMS), tx.init(PARAMS)
     jitted = loop(step, start, BATCHES[:3])
-    assert start[1][0].steps.is_deleted()
+    assert start[1][0].counters.is_deleted()
     assert not np.allclose(jitted[0]["w"], PARAMS["w"])
     eager = loop(stepper(tx), (PARAMS, tx.init(PARAMS)), BATCHES[:3])
     assert_close(jitted, eager, atol=1e-4)

@@ -144,7 +144,7 @@ def test_memory_does_not_grow_with_the_data():
         def __iter__(self):
             for k in range(self.size):
                 self.peak = max(self.peak, sum(x.nbytes for x in jax.live_arrays()))
-                yield normal(k, 10_000)
+                yield normal(k, 100_000)
 
     peaks = []
     for size in (10, 10, 100):
@@ -152,7 +152,7 @@ def test_memory_does_not_grow_with_the_data():
         before, stream = sum(x.nbytes for x in jax.live_arrays()), Stream(size)
         compjax.exact_value_and_grad(squared_gap, 1.0, stream)
         peaks.append(stream.peak - before)
-    assert peaks[2] < 1.1 * peaks[1] < 400_000
+    assert peaks[2] < 1.1 * peaks[1] < 4_000_000
 
 
 def variance(w, x):

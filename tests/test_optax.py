@@ -117,8 +117,9 @@ def test_a_bad_batch_changes_nothing(loss, rate):
     w, state = train(tx, 1.0, jnp.array([[1, 2], [np.inf, 0], [3, 6]]))
     clean_w, clean = train(tx, 1.0, split(X, 2))
     assert state[0].skipped == state[1].total_notfinite == 1
+    assert (state[0].steps, state[0].withheld, state[0].started) == (3, 0, True)
     chex.assert_trees_all_equal(
-        (w, state[0]._replace(steps=2, skipped=0)), (clean_w, clean[0])
+        (w, state[0]._replace(counters=clean[0].counters)), (clean_w, clean[0])
     )
 
 

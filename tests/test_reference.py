@@ -68,4 +68,4 @@ def test_the_default_step_is_the_documented_one():
         losses, grads, state = jax.device_get(replay(loss, 0.7, (x, y, real)))
     assert np.ptp(expected[30:, 2]) > 0.3, "the rate has to move"
     assert_close(np.stack([losses, grads], 1), expected[:, :2], rtol=1e-3, atol=1e-4)
-    assert_close(state.tuner.current_rate, expected[-1, 2], rtol=1e-3)
+    assert_close(state.shared.tuner.current_rate, expected[-1, 2], rtol=1e-3)

@@ -1,6 +1,7 @@
 """Saved states: their keys, `restore`, and the checkpoints of every format."""
 
 import itertools
+import operator
 import pickle
 import subprocess
 import sys
@@ -90,8 +91,12 @@ def test_format_1_of_the_losses_that_moved_to_covariance():
 def test_format_1_brings_the_parameters_and_the_optimiser_along():
     saved = load(FIXTURES / "format1/default_rate", "pickle")
     state = compjax.restore(saved, runs.RUNS["default_rate"]()[0])
+    fields = operator.attrgetter(
+        "steps", "skipped", "withheld", "started", "loss", "aux"
+    )
     found, expected = (
-        (x["params"], x["optimiser"][1], x["optimiser"][0][-6:]) for x in (state, saved)
+        (x["params"], x["optimiser"][1], fields(x["optimiser"][0]))
+        for x in (state, saved)
     )
     chex.assert_trees_all_equal(found, expected)
 
@@ -221,8 +226,8 @@ def test_markers_come_and_go_while_the_rest_carry_on():
     state = compjax.restore(saved, tx(edited).init(w))
     old, new = by_name(saved[0]), by_name(state[0])
     chex.assert_trees_all_equal(
-        (new["tail"], new["small"], state[1], state[0].tuner.current_rate),
-        (old["tail"], old["small"], saved[1], saved[0].tuner.current_rate),
+        (new["tail"], new["small"], state[1], state[0].shared.tuner.current_rate),
+        (old["tail"], old["small"], saved[1], saved[0].shared.tuner.current_rate),
     )
     _, grads, last = replay(loss_of(edited), w, BATCHES, state[0])
     assert 30 < np.flatnonzero(grads)[0] < 50  # The new marker has a start of its own.

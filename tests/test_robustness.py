@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import compjax
+from compjax._tracking.packing import pack
 from tests.helpers import (
     X,
     assert_close,
@@ -223,6 +224,7 @@ def test_a_cotangent_free_of_the_batch_is_not_averaged(loss):
 
 def test_counters_pass_the_float32_limit_and_never_wrap():
     _, _, state = replay(squared_gap, 1.0, split(X, 1))
+    shared = state.shared
 
     def aged(steps):
         age, (key, estimate) = (
@@ -234,8 +236,8 @@ def test_counters_pass_the_float32_limit_and_never_wrap():
         )
         old = state._replace(
             estimates=state.estimates.with_trackers({key: tracker}),
-            tuner=state.tuner._replace(age=age),
-            steps=jnp.int32(steps),
+            packed=pack(shared._replace(tuner=shared.tuner._replace(age=age))),
+            counters=state.counters.at[0].set(steps),
         )
         return replay(squared_gap, 1.0, repeat(split(X + 1, 1), 10_000), old)[2]
 

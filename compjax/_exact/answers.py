@@ -5,15 +5,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from compjax._exact import regrouping
+from compjax._exact.kernel import Kernel, Total
 from compjax._exact.passes import Passes
 from compjax._markers.kinds import all_finite, select
 from compjax._tracking import rate
 from compjax._tracking.estimates import check_match
 from compjax._tracking.estimator import LossFn
-from compjax._tracking.state import find_state, replace_state
+from compjax._tracking.packing import pack
+from compjax._tracking.state import CompositionalState, find_state, replace_state
 
 
 def evaluate(
@@ -94,29 +97,38 @@ def calibrate[T](
     markers = passes.first.program.markers
     check_match(markers, (estimate.marker for estimate in old.estimates))
 
-    trackers = {}
-    for marker, total in zip(markers, passes.statistics(), strict=True):
-        if not all_finite(total.value):
+    totals = passes.statistics()
+    new, finite = passes.first.call(_calibrated, old, totals, float(passes.size))
+    for marker, valid in zip(markers, np.asarray(finite), strict=True):
+        if not valid:
             raise ValueError(
                 f"The {marker} is not finite on this data. Look for NaN or infinite "
                 "values in the parameters and the batches, or mask them with `where=`."
             )
+    return replace_state(state, old._replace(estimates=new[0], packed=new[1]))
+
+
+def _calibrated(
+    kernel: Kernel, old: CompositionalState, totals: list[Total], steps: float
+) -> Any:
+    """A state's new ``estimates`` and ``packed``, and which statistics are finite."""
+    trackers = {}
+    for marker, total in zip(kernel.program.markers, totals, strict=True):
         kept = old.estimates[marker.key].tracker
         counts = kept.counts._replace(
-            age=jnp.maximum(kept.counts.age, passes.size),
-            mass=jnp.where(
-                kept.counts.age > 0, kept.counts.mass, total.weight / passes.size
-            ),
+            age=jnp.maximum(kept.counts.age, steps),
+            mass=jnp.where(kept.counts.age > 0, kept.counts.mass, total.weight / steps),
         )
         known = kept.value, kept.counts
         exact = optax.tree.cast_like((total.value, counts), known)
         value, counts = select(total.weight > 0, exact, known)
         trackers[marker.key] = kept._replace(value=value, counts=counts)
     # The estimates rest on a pass now, which an untuned rate would forget.
-    aged = old.tuner._replace(age=jnp.maximum(old.tuner.age, passes.size))
-    tuner = select(old.started, old.tuner, rate.at_slowest(aged))
-    new = old._replace(estimates=old.estimates.with_trackers(trackers), tuner=tuner)
-    return replace_state(state, new)
+    shared = old.shared
+    aged = shared.tuner._replace(age=jnp.maximum(shared.tuner.age, steps))
+    tuner = select(old.started, shared.tuner, rate.at_slowest(aged, True))
+    new = old.estimates.with_trackers(trackers), pack(shared._replace(tuner=tuner))
+    return new, jnp.array([all_finite(total.value) for total in totals])
 
 
 def _passes(

@@ -4,14 +4,15 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import jax
 import optax
 
 from compjax._exact import regrouping
+from compjax._exact.kernel import Kernel
 from compjax._exact.order import ordered_rate
 from compjax._exact.passes import Passes
 from compjax._jaxpr.rows import batch_reductions
 from compjax._tracking.estimator import LossFn, gradient_estimator
+from compjax._tracking.state import init_state
 
 _NEGLIGIBLE = 0.01
 
@@ -101,32 +102,25 @@ def _unmarked_lines(passes: Passes) -> list[str] | None:
     return lines or ["its reductions"]
 
 
+def _add_plain(kernel: Kernel, params: Any, batch: Any, total: Any) -> Any:
+    return optax.tree.add(total, kernel.plain_gradient(params, batch)), None
+
+
+def _add_ours(kernel: Kernel, params: Any, batch: Any, sums: Any) -> Any:
+    estimator = gradient_estimator(kernel.loss_fn, has_aux=kernel.has_aux)
+    _, grads, state = estimator.value_and_grad(params, batch, sums[1])
+    return (optax.tree.add(sums[0], grads), state), None
+
+
 def _errors(passes: Passes, steps: int) -> tuple[float, float]:
     """The relative errors of the average plain gradient, and of ours."""
-    params, loss_fn, has_aux = passes.params, passes.loss_fn, passes.has_aux
-    _, truth = passes.value_and_grad()
-    estimator = gradient_estimator(loss_fn, has_aux=has_aux)
+    params, (_, truth) = passes.params, passes.value_and_grad()
     zeros = passes.first.zeros(params)[1]
-
-    @jax.jit
-    def add_plain(params: Any, batch: Any, total: Any) -> Any:
-        return optax.tree.add(total, passes.plain_gradient(params, batch)), None
-
-    @jax.jit
-    def add_ours(params: Any, batch: Any, carry: Any) -> Any:
-        _, grads, state = estimator.value_and_grad(params, batch, carry[1])
-        return (optax.tree.add(carry[0], grads), state), None
-
-    plain, _ = passes.fold(
-        "plain gradient", zeros, lambda _, *args: add_plain(params, *args)
-    )
-    state = estimator.init(params, passes.sample[0])
+    plain, _ = passes.fold("plain gradient", _add_plain, params, zeros)
+    state = init_state(passes.first.program.markers)
     for _ in range(math.ceil(steps / passes.size) + 1):
-        (ours, state), _ = passes.fold(
-            "compjax's gradient",
-            (zeros, state),
-            lambda _, *args: add_ours(params, *args),
-        )
+        label = "compjax's gradient"
+        (ours, state), _ = passes.fold(label, _add_ours, params, (zeros, state))
 
     def error(total: Any) -> float:
         distance = optax.tree.norm(optax.tree.add_scale(truth, -1 / passes.size, total))

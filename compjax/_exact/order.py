@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from compjax._exact.passes import Kernel, Passes
+from compjax._exact.kernel import Kernel, Total
+from compjax._exact.passes import Passes
 from compjax._markers.kinds import divide, select, spread
 from compjax._tracking import rate
 
@@ -41,35 +42,31 @@ def _departures(passes: Passes) -> np.ndarray:
 
     The gradient shows an order that the statistics hide, as they can at zero weights.
     """
-    exact, rows = passes.statistics(), []
+    exact = passes.statistics()
     if not exact:
         return np.zeros((1, 0))
+    rows = (
+        np.array(kernel.call(_departure, passes.params, exact, batch))
+        for kernel, batch in passes.each("order")
+    )
+    return np.stack(list(rows))
 
-    @jax.jit(static_argnums=0)
-    def sample(kernel: Kernel, params: Any, batch: Any) -> jax.Array:
-        _, seen = kernel.run(params, batch, [total.value for total in exact])
-        found = []
-        for marker, whole, part in zip(
-            kernel.program.markers, exact, seen, strict=True
-        ):
-            statistic = select(part.weight > 0, part.value, whole.value)
-            ends = (
-                marker.kind.linearize(x, whole.value) for x in (statistic, whole.value)
-            )
-            share = divide(part.weight, whole.weight)
-            pairs = zip(*ends, strict=True)
-            found.append(rate.sample([spread(share, a) * (a - b) for a, b in pairs]))
-        row = jnp.concatenate(found)
-        grads = passes.plain_gradient(params, batch)
-        entries = rate.sample([leaf.real for leaf in jax.tree.leaves(grads)])
-        return jnp.concatenate([row[:: -(-len(row) // _COLUMNS) | 1], entries])
 
-    def add(kernel: Kernel, batch: Any, _: None) -> Any:
-        rows.append(np.array(sample(kernel, passes.params, batch)))
-        return None, None
-
-    passes.fold("order", None, add)
-    return np.stack(rows)
+def _departure(
+    kernel: Kernel, params: Any, exact: list[Total], batch: Any
+) -> jax.Array:
+    _, seen = kernel.run(params, batch, [total.value for total in exact])
+    found = []
+    for marker, whole, part in zip(kernel.program.markers, exact, seen, strict=True):
+        statistic = select(part.weight > 0, part.value, whole.value)
+        ends = (marker.kind.linearize(x, whole.value) for x in (statistic, whole.value))
+        share = divide(part.weight, whole.weight)
+        pairs = zip(*ends, strict=True)
+        found.append(rate.sample([spread(share, a) * (a - b) for a, b in pairs]))
+    row = jnp.concatenate(found)
+    grads = kernel.plain_gradient(params, batch)
+    entries = rate.sample([leaf.real for leaf in jax.tree.leaves(grads)])
+    return jnp.concatenate([row[:: -(-len(row) // _COLUMNS) | 1], entries])
 
 
 def _ranks(series: np.ndarray) -> np.ndarray:

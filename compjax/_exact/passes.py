@@ -7,131 +7,35 @@ adjoints, from the outside in.
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
+import optax
 
-from compjax._jaxpr import roles
-from compjax._jaxpr.marker import Marker
-from compjax._jaxpr.primitive import Observation, Parts
-from compjax._markers.kinds import Kind, divide, select, spread
-from compjax._markers.normalization import exact_statistics
+from compjax._exact.kernel import Kernel, Step, Total
 from compjax._tracking.estimates import check_match
-from compjax._tracking.estimator import LossFn, check_params, trace_loss
+from compjax._tracking.estimator import LossFn, check_params
 
 _SAMPLE = 4
 
 
-class Total(NamedTuple):
-    """A statistic of ``weight`` values."""
-
-    value: Parts
-    weight: jax.Array
-
-
-def _nothing(marker: Marker[Kind]) -> Total:
-    value = tuple(jnp.zeros(shape, marker.dtype) for shape in marker.shapes)
-    return Total(value, jnp.zeros(marker.loops + marker.counts, marker.dtype))
-
-
-def _add(totals: Any, terms: Any) -> Any:
-    """Sums in at least float32. ``totals`` is None at first."""
-    terms = jax.tree.map(
-        lambda x: x.astype(jnp.promote_types(x.dtype, "float32")), terms
-    )
-    return terms if totals is None else jax.tree.map(jnp.add, totals, terms)
-
-
-class Kernel:
-    """What the passes do with a batch of one shape. The loss is traced once."""
-
-    def __init__(self, loss_fn: LossFn, has_aux: bool, params: Any, batch: Any) -> None:
-        with exact_statistics(True):
-            self.program = trace_loss(loss_fn, params, batch, has_aux)
-        for marker in self.program.markers:
-            if marker.size is not None:
-                raise ValueError(
-                    f"The {marker} has index=, so it pairs rows within a batch, and "
-                    "passes would never see pairs across batches. Call the loss once "
-                    "on all the data instead."
-                )
-        self.analysis = roles.analyse(self.program, params, batch, depth=True)
-        self.program.markers = self.analysis.markers
-        self.nothing = list(map(_nothing, self.program.markers))
-        self.forward = jax.jit(self._forward)
-        self.backward = jax.jit(self._backward)
-
-    def run(
-        self, params: Any, batch: Any, values: list[Parts]
-    ) -> tuple[Any, list[Total]]:
-        """The output, and what each marker sees, while they give ``values``."""
-
-        def handler(marker: Marker, value: Parts, seen: Observation[jax.Array]) -> Any:
-            total = Total(seen.statistic, seen.weight)
-            return value, total if marker.differentiable else lax.stop_gradient(total)
-
-        return self.program.run(handler, values, params, batch)
-
-    def _forward(
-        self,
-        params: Any,
-        batch: Any,
-        values: list[Parts],
-        sums: tuple[list[Total], Any],
-    ) -> tuple[tuple[list[Total], Any], Any]:
-        """Adds a batch to the statistics and to the loss. Also returns its output."""
-        output, seen = self.run(params, batch, values)
-        totals = []
-        for marker, old, new in zip(self.program.markers, sums[0], seen, strict=True):
-            weight = old.weight + new.weight
-            gain = divide(new.weight, weight)
-            totals.append(Total(marker.kind.blend(old.value, new.value, gain), weight))
-        return (totals, _add(sums[1], jax.tree.leaves(output)[0])), output
-
-    def _backward(
-        self,
-        params: Any,
-        batch: Any,
-        exact: list[Total],
-        adjoints: list[Parts],
-        sums: Any,
-    ) -> tuple[Any, Any]:
-        """Adds a batch to the loss, the gradient and the adjoints."""
-
-        def lagrangian(params: Any, values: list[Parts]) -> Any:
-            output, seen = self.run(params, batch, values)
-            total = loss = _add(None, jnp.asarray(jax.tree.leaves(output)[0]))
-            for marker, whole, part, adjoint in zip(
-                self.program.markers, exact, seen, adjoints, strict=True
-            ):
-                statistic = select(part.weight > 0, part.value, whole.value)
-                terms = marker.kind.linearize(statistic, whole.value)
-                share = divide(part.weight, whole.weight)
-                for term, factor in zip(terms, adjoint, strict=True):
-                    term = spread(share, term) * factor * term
-                    total += term.sum().astype(loss.dtype)
-            return total, (loss, output)
-
-        values = [total.value for total in exact]
-        derivatives, (loss, output) = jax.grad(lagrangian, (0, 1), has_aux=True)(
-            params, values
-        )
-        return _add(sums, (loss, *derivatives)), output
-
-    def zeros(self, params: Any) -> tuple[Any, Any, list[Parts]]:
-        """Empty sums for the loss, the gradient and the adjoints."""
-        loss = jax.tree.leaves(self.program.output)[0]
-        shapes = loss, params, [total.value for total in self.nothing]
-        return _add(None, jax.tree.map(jnp.zeros_like, shapes))
-
-
 @functools.lru_cache(maxsize=8)
-def _kernels(loss_fn: LossFn, has_aux: bool) -> dict[Any, Kernel]:
-    """A loss's kernels by shape, so that a solver's many calls compile once."""
+def _kernels(loss_fn: LossFn, has_aux: bool) -> dict[Any, dict[Any, Kernel]]:
+    """A loss's kernels by the shapes of its arguments, so that many calls compile once."""
     return {}
+
+
+def _shapes(tree: Any) -> Hashable:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, *[(x.shape, x.dtype) for x in map(jax.typeof, leaves)]
+
+
+def _kept(batch: Any) -> Any:
+    """A batch that will not change, though a loader may reuse its NumPy buffers."""
+    return jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, batch)
 
 
 class Passes:
@@ -162,12 +66,10 @@ class Passes:
         self.loss_fn, self.has_aux, self.progress = loss_fn, has_aux, progress
         self.params, self.batches = jax.tree.map(jnp.asarray, params), batches
         self.size = 0
-        # The first pass starts here, and `fold` continues it.
+        self._kernels = _kernels(loss_fn, has_aux).setdefault(_shapes(self.params), {})
+        # The first pass starts here, and `each` continues it.
         rest = iter(batches)
-        self.sample = [
-            jax.tree.map(jnp.array, batch)  # A copy: a loader may reuse its buffers.
-            for batch in itertools.islice(rest, _SAMPLE)
-        ]
+        self.sample = list(map(_kept, itertools.islice(rest, _SAMPLE)))
         if not self.sample:
             raise ValueError("`batches` is empty. Pass at least one batch.")
         self._first_pass = itertools.chain(self.sample, rest)
@@ -178,10 +80,6 @@ class Passes:
         """The same loss, at other parameters and on other batches."""
         return Passes(self.loss_fn, params, batches, self.has_aux, False)
 
-    def plain_gradient(self, params: Any, batch: Any) -> Any:
-        """The ordinary mini-batch gradient."""
-        return jax.value_and_grad(self.loss_fn, has_aux=self.has_aux)(params, batch)[1]
-
     @property
     def ragged(self) -> bool:
         """Whether the batches so far had more than one shape."""
@@ -189,15 +87,13 @@ class Passes:
 
     def kernel(self, batch: Any) -> Kernel:
         """The kernel for a batch of this shape."""
-        leaves, structure = jax.tree.flatten((self.params, batch))
-        key = structure, tuple((t.shape, t.dtype) for t in map(jax.typeof, leaves))
-        kernels = _kernels(self.loss_fn, self.has_aux)
-        if key not in kernels:
-            kernels[key] = Kernel(self.loss_fn, self.has_aux, self.params, batch)
-        return kernels[key]
+        if (kernel := self._kernels.get(key := _shapes(batch))) is None:
+            kernel = Kernel(self.loss_fn, self.has_aux, self.params, batch)
+            self._kernels[key] = kernel
+        return kernel
 
-    def fold(self, label: str, sums: Any, add: Callable[..., Any]) -> Any:
-        """One pass of ``sums, output = add(kernel, batch, sums)``. Returns the last."""
+    def each(self, label: str) -> Iterator[tuple[Kernel, Any]]:
+        """One pass over the batches, each with its kernel."""
         batches = self.batches if self.size else self._first_pass
         if self.progress:
             from tqdm.auto import tqdm
@@ -209,8 +105,7 @@ class Passes:
             if kernel not in self._met:
                 check_match(kernel.program.markers, self.first.program.markers)
                 self._met.add(kernel)
-            # Waiting keeps batches from piling up in the device's queue.
-            sums, output = jax.block_until_ready(add(kernel, batch, sums))
+            yield kernel, batch
             size += 1
         if self.size not in (0, size):
             raise ValueError(
@@ -218,63 +113,67 @@ class Passes:
                 "next. Its __iter__ must start afresh, and give the same data."
             )
         self.size = size
+
+    def fold(self, label: str, step: Step, constants: Any, sums: Any) -> Any:
+        """One pass of a step. Returns the sums, and the last output."""
+        for kernel, pairs in itertools.groupby(self.each(label), lambda pair: pair[0]):
+            batches = (x if kernel.capacity == 1 else _kept(x) for _, x in pairs)
+            for chunk in itertools.batched(batches, kernel.capacity):
+                sums, output = kernel.fold(step, constants, chunk, sums)
+                # Waiting keeps batches from piling up in the device's queue.
+                jax.block_until_ready(jax.tree.leaves(sums)[0])
         return sums, output
 
-    def _forward(self, label: str, exact: list[Total]) -> Any:
-        def add(kernel: Kernel, batch: Any, sums: Any) -> Any:
-            values = [total.value for total in exact]
-            return kernel.forward(self.params, batch, values, sums)
+    def _forward(self, exact: list[Total]) -> tuple[Step, Any, Any]:
+        """The step, the constants and the first sums of a forward pass."""
+        constants = self.params, [total.value for total in exact]
+        return Kernel.forward, constants, (self.first.nothing, self.first.no_loss)
 
-        return self.fold(label, (self.first.nothing, self.first.zeros(())[0]), add)
+    def _once(self, step: Step, constants: Any, sums: Any) -> Any:
+        return self.first.fold(step, constants, self.sample[:1], sums)
 
     def statistics(self) -> list[Total]:
         """The exact statistic of each marker."""
         exact = self.first.nothing
         for level in range(1, self.first.analysis.depth + 1):
-            (exact, _), _ = self._forward(f"statistics, level {level}", exact)
+            label = f"statistics, level {level}"
+            (exact, _), _ = self.fold(label, *self._forward(exact))
         return exact
 
     def value(self) -> Any:
         """The exact loss, with the aux of one batch."""
-        exact, kernel = self.statistics(), self.first
-        if exact and not kernel.analysis.direct:  # Any batch gives the loss.
-            values = [total.value for total in exact]
-            empty = kernel.nothing, kernel.zeros(())[0]
-            return kernel.forward(self.params, self.sample[0], values, empty)[1]
-        (_, loss), output = self._forward("loss", exact)
+        exact = self.statistics()
+        if exact and not self.first.analysis.direct:  # Any batch gives the loss.
+            return self._once(*self._forward(exact))[1]
+        (_, loss), output = self.fold("loss", *self._forward(exact))
         self._require_equal_batches()
-        return _with_loss(output, loss / self.size)
+        return self._with_loss(output, loss)
 
     def value_and_grad(self) -> tuple[Any, Any]:
         """The exact loss and gradient."""
         check_params(self.params)
         exact, kernel = self.statistics(), self.first
+        zeros = kernel.call(Kernel.zeros, self.params)
         # Summed over batches, each of which brings a whole loss, adjoints are `size`
         # times too large. That is the scale at which `backward` needs them.
-        adjoints, levels = kernel.zeros(())[2], kernel.analysis.depth + 1
+        adjoints, levels = zeros[2], kernel.analysis.depth + 1
         if exact and not kernel.analysis.direct:  # Any batch gives the outermost ones.
-            zeros = kernel.zeros(self.params)
-            sums, _ = kernel.backward(
-                self.params, self.sample[0], exact, adjoints, zeros
-            )
-            adjoints, levels = (
-                jax.tree.map(lambda x: x * self.size, sums[2]),
-                levels - 1,
-            )
-
-        def add(kernel: Kernel, batch: Any, sums: Any) -> Any:
-            return kernel.backward(self.params, batch, exact, adjoints, sums)
-
+            sums, _ = self._once(Kernel.backward, (self.params, exact, adjoints), zeros)
+            adjoints, levels = _times(sums[2], float(self.size), adjoints), levels - 1
         for level in range(levels, 0, -1):
-            label = f"gradient, level {level}"
+            label, constants = (
+                f"gradient, level {level}",
+                (self.params, exact, adjoints),
+            )
             (loss, grads, adjoints), output = self.fold(
-                label, kernel.zeros(self.params), add
+                label, Kernel.backward, constants, zeros
             )
             self._require_equal_batches()
-        grads = jax.tree.map(
-            lambda g, p: (g / self.size).astype(p.dtype), grads, self.params
-        )
-        return _with_loss(output, loss / self.size), grads
+        return self._with_loss(output, loss), _times(grads, 1 / self.size, self.params)
+
+    def _with_loss(self, output: Any, total: jax.Array) -> Any:
+        (old, *aux), structure = jax.tree.flatten(output)
+        return jax.tree.unflatten(structure, [_times(total, 1 / self.size, old), *aux])
 
     def _require_equal_batches(self) -> None:
         if self.first.analysis.direct and self.ragged:
@@ -285,6 +184,6 @@ class Passes:
             )
 
 
-def _with_loss(output: Any, loss: jax.Array) -> Any:
-    (old, *aux), structure = jax.tree.flatten(output)
-    return jax.tree.unflatten(structure, [loss.astype(old.dtype), *aux])
+@jax.jit
+def _times[T](tree: T, factor: float, like: T) -> T:
+    return optax.tree.cast_like(optax.tree.scale(factor, tree), like)

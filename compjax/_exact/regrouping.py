@@ -42,17 +42,34 @@ def _is_key(x: jax.Array) -> bool:
     return legacy or (not x.ndim and jnp.issubdtype(x.dtype, jax.dtypes.prng_key))
 
 
+def _on_host(batch: Any) -> Any:
+    """Rows are moved about in NumPy, which compiles nothing."""
+
+    def fetch(x: Any) -> Any:
+        if isinstance(x, np.ndarray):
+            return x
+        x = jnp.asarray(x)
+        is_key = jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+        return x if is_key or x.weak_type or len(x.devices()) > 1 else np.asarray(x)
+
+    return jax.tree.map(fetch, batch)
+
+
+def _join(x: Any, y: Any) -> Any:
+    return (np if isinstance(x, np.ndarray) else jnp).concatenate([x, y])
+
+
 def _find_pair(sample: Sequence[Any]) -> _Pair | None:
     """The first batch and another. Their largest leaf that differs has the rows."""
-    a = sample[0]
-    for b in sample[1:]:
+    a = _on_host(sample[0])
+    for b in map(_on_host, sample[1:]):
         leaves = list(zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=False))
         if len({jax.tree.structure(a), jax.tree.structure(b)}) > 1 or any(
             x.shape[1:] != y.shape[1:] for x, y in leaves
         ):
             continue
         lengths = [() if _is_key(x) else x.shape[:1] + y.shape[:1] for x, y in leaves]
-        differs = [not jnp.array_equal(x, y) for x, y in leaves]
+        differs = [x.shape != y.shape or bool((x != y).any()) for x, y in leaves]
         candidates = [
             (x.size, length)
             for (x, _), length, d in zip(leaves, lengths, differs, strict=True)
@@ -83,9 +100,7 @@ def scattered(sample: Sequence[Any]) -> Groupings | None:
     size = min(sum(pair.sizes), _SCATTERED_ROWS)
 
     def rows(first: int, stop: int) -> Any:
-        return pair.combine(
-            lambda x, y: jnp.concatenate([x[:size], y[:size]])[first:stop]
-        )
+        return pair.combine(lambda x, y: _join(x[:size], y[:size])[first:stop])
 
     return Groupings([rows(i, i + 1) for i in range(size)], [rows(0, size)], 3e-3)
 
@@ -96,8 +111,8 @@ def exchanged(sample: Sequence[Any]) -> Groupings | None:
     if pair is None or pair.sizes == (1, 1):
         return None
     k = max(min(pair.sizes) // 2, 1)
-    a = pair.combine(lambda x, y: jnp.concatenate([y[:k], x[k:]]))
-    b = pair.combine(lambda x, y: jnp.concatenate([x[:k], y[k:]]))
+    a = pair.combine(lambda x, y: _join(y[:k], x[k:]))
+    b = pair.combine(lambda x, y: _join(x[:k], y[k:]))
     return Groupings([pair.a, pair.combine(lambda x, y: y)], [a, b], 3e-4)
 
 
@@ -123,6 +138,8 @@ def matters(
     if not np.isfinite(np.stack([before, after])).all():
         return False
     allowed = max(groupings.tolerance, rounding(result)) * np.linalg.norm(before)
+    if np.linalg.norm(after - before) <= allowed:
+        return False
     # A result that cancels to 0 keeps the rounding errors of its terms.
     if statistics := [total.value for total in first.statistics()]:
         allowed += rounding(statistics) * np.fmin(np.abs(flatten(statistics)).max(), 1)
@@ -143,6 +160,7 @@ def _nudge(tree: Any, units: int) -> Any:
     """Moves each float of 32 bits or more by some units in its last place."""
 
     def nudge(x: jax.Array) -> jax.Array:
+        x = jnp.asarray(x)
         wide = x.dtype in (jnp.float32, jnp.float64)
         return x * (1 + units * float(jnp.finfo(x.dtype).eps)) if wide else x
 

@@ -45,6 +45,12 @@ def unchecked(axes: Names) -> Names:
         ) from error
 
 
+def across_devices(axes: Names) -> Names:
+    """Those of the axes that belong to a `shard_map` or a `pmap`, not to a `vmap`."""
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    return tuple(axis for axis in axes if axis in manual)
+
+
 def average_varying(x: jax.Array, axes: Names) -> jax.Array:
     """Averages ``x`` over those of the axes along which it is known to vary."""
     return average(x, tuple(axis for axis in axes if axis in _varying(x)))

@@ -143,21 +143,23 @@ def _parse(closed: Any, markers: list[Marker], scope: _Scope) -> Body:
             sites[position] = len(markers)
             markers.append(_marker(eqn, len(markers), here))
             continue
-        bodies = [_parse(sub, markers, here.enter(eqn)) for sub in _jaxprs(eqn.params)]
+        bodies = [
+            _parse(sub, markers, here.enter(eqn)) for sub in inner_jaxprs(eqn.params)
+        ]
         if any(body.span for body in bodies):
             sites[position] = bodies
     consts = getattr(closed, "consts", ())
     return Body(jaxpr, consts, sites, range(start, len(markers)))
 
 
-def _jaxprs(value: Any) -> list[Any]:
+def inner_jaxprs(value: Any) -> list[Any]:
     """Every jaxpr in an equation's parameters."""
     if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
         return [value]
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, tuple | list):
-        return [jaxpr for item in value for jaxpr in _jaxprs(item)]
+        return [jaxpr for item in value for jaxpr in inner_jaxprs(item)]
     return []
 
 

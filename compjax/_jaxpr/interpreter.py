@@ -73,7 +73,7 @@ class Program:
             seen = unpack([jnp.asarray(x) for x in operands], marker)
             whole = jax.tree.map(axes.replicate, seen)
             if marker.total is not None:
-                whole = whole._replace(weight=jnp.asarray(marker.total, marker.dtype))
+                whole = whole._replace(weight=np.asarray(marker.total, marker.dtype))
             parts, result = handler(marker, given, whole)
             return list(map(axes.typed_like, parts, seen.statistic)), result
 

@@ -18,6 +18,7 @@ class Marker[K]:
         size: For a table, its number of rows.
         axis_names: The named axes that the statistic is pooled over.
         layer: Whether the name is a path. A layer may be called more than once.
+        smooth: Whether only a normalisation with an epsilon reads it.
         total: The number of values behind each entry. None if an operand counts them.
         lanes: The number of leading axes that `jax.vmap` added.
         differentiated: Whether the loss takes a derivative through the marker.
@@ -44,6 +45,7 @@ class Marker[K]:
     size: int | None = None
     axis_names: tuple[Hashable, ...] = ()
     layer: bool = False
+    smooth: bool = False
     total: int | None = None
     lanes: int = 0
     differentiated: bool = False
@@ -69,6 +71,11 @@ class Marker[K]:
         if self.size is None:
             return tuple(self.loops + part for part in self.parts)
         return tuple((*self.loops, self.size, *part[1:]) for part in self.parts)
+
+    @property
+    def label(self) -> str:
+        """Its kind, and whether it is a table."""
+        return f"{self.kind}{' table' * bool(self.size)}"
 
     def replace(self, **changes: Any) -> Self:
         """A copy with other fields."""

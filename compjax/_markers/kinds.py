@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from compjax._jaxpr.primitive import Parts
@@ -17,34 +18,42 @@ from compjax._jaxpr.primitive import Parts
 type Reduction = Callable[[jax.Array], jax.Array]
 
 
-def spread(weight: Any, like: jax.Array) -> jax.Array:
+def spread(weight: Any, like: jax.Array) -> Any:
     """``weight`` with the trailing axes that it lacks, at size 1."""
     rank = jnp.ndim(weight)
-    return jnp.expand_dims(weight, range(rank, like.ndim)) if rank else weight
+    return lax.expand_dims(weight, range(rank, like.ndim)) if rank else weight
 
 
-def lerp(old: jax.Array, new: jax.Array, gain: jax.Array | float) -> jax.Array:
+def where(condition: Any, chosen: Any, other: Any) -> Any:
+    """`jnp.where`, which costs nothing if the condition is known while tracing."""
+    if isinstance(condition, bool | np.bool):
+        return chosen if condition else other
+    return jnp.where(condition, chosen, other)
+
+
+def lerp(old: jax.Array, new: Any, gain: jax.Array | float) -> jax.Array:
     """Returns ``old + gain * (new - old)``, and exactly ``new`` at gain 1."""
     gain = spread(gain, old)
-    return jnp.where(gain >= 1, new, old + gain * (new - old))
+    return where(gain >= 1, new, old + gain * (new - old))
 
 
-def divide(a: jax.Array, b: jax.Array) -> jax.Array:
+def divide(a: Any, b: jax.Array) -> jax.Array:
     """Returns ``a / b`` for ``b >= 0``, where ``a`` is 0 wherever ``b`` is."""
-    return a / jnp.where(b > 0, b, 1)
+    return a / where(b > 0, b, 1)
 
 
 def select[T](condition: Any, chosen: T, other: T) -> T:
-    """`jnp.where` over two pytrees."""
-    return jax.tree.map(
-        lambda a, b: jnp.where(spread(condition, a), a, b), chosen, other
-    )
+    """`where` over two pytrees."""
+    return jax.tree.map(lambda a, b: where(spread(condition, a), a, b), chosen, other)
 
 
-def all_finite(tree: Any) -> jax.Array:
-    """Whether no array has a NaN or an infinity."""
-    checks = (jnp.isfinite(x).all() for x in jax.tree.leaves(tree))
-    return functools.reduce(jnp.logical_and, checks)
+def all_finite(parts: Parts) -> jax.Array:
+    """Whether no array has a NaN or an infinity. Those of a shape share a reduction."""
+    checks: dict[Any, jax.Array] = {}
+    for x in parts:
+        finite = lax.is_finite(x)
+        checks[x.shape] = checks[x.shape] & finite if x.shape in checks else finite
+    return functools.reduce(lax.bitwise_and, map(jnp.all, checks.values()))
 
 
 class Values(NamedTuple):
@@ -54,11 +63,13 @@ class Values(NamedTuple):
         keep: ``keep(x, fill)`` replaces the values that do not count.
         average: Their mean, given that the others are 0.
         largest: Their maximum, given that the others are -inf.
+        typical: One of them that is no outlier, or None if that is not at hand.
     """
 
     keep: Callable[[jax.Array, float], jax.Array]
     average: Reduction
     largest: Reduction
+    typical: Callable[[jax.Array], jax.Array | None] = lambda _: None
 
     def mean(self, x: jax.Array) -> jax.Array:
         """The mean of the values that count."""
@@ -72,10 +83,12 @@ class Kind:
     Attributes:
         label: Its name in messages and in checkpoints.
         linear: Whether the statistic of a batch is an unbiased estimate.
+        centred: Whether it holds squares about its own mean.
     """
 
     label: ClassVar[str]
     linear: ClassVar[bool] = False
+    centred: ClassVar[bool] = False
 
     def __str__(self) -> str:
         return self.label
@@ -104,10 +117,10 @@ class Kind:
         return (1.0,)
 
     def feedback(
-        self, shares: Parts, estimate: Parts, gain: jax.Array
-    ) -> tuple[Any, ...]:
-        """How much of a batch's own part in the adjoint flows back into that batch."""
-        return (1.0,) * len(estimate)
+        self, rates: list[Any], shares: Parts, estimate: Parts, gain: jax.Array
+    ) -> list[Any]:
+        """The weights, at most ``rates``, at which a batch's cotangents flow into it."""
+        return rates
 
     def errors(self, deviations: jax.Array) -> jax.Array:
         """The values' `linearize`d errors, from how far each is from the first part."""
@@ -169,6 +182,7 @@ class Moments(Kind):
 
     epsilon: float
     label: ClassVar[str] = "moments"
+    centred: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if isinstance(self.epsilon, jax.core.Tracer) or not self.epsilon >= 0:
@@ -181,12 +195,17 @@ class Moments(Kind):
         return self.pool((x,), values)
 
     def pool(self, seen: Parts, shards: Values) -> Parts:
-        # Centring on a constant spares the backward pass a reduction whose result is
-        # 0. The last term, also 0, keeps the higher derivatives right.
-        mean = shards.mean(seen[0])
-        centre = lax.stop_gradient(mean)
-        squares = sum(seen[1:], jnp.square(shards.keep(seen[0] - centre, 0)))
-        return mean, shards.average(squares) - jnp.square(mean - centre)
+        # The centre is a constant, which spares the backward pass a reduction. The
+        # shift from it to the mean keeps every derivative right.
+        centre = shards.typical(lax.stop_gradient(seen[0]))
+        if centre is None:
+            centre = lax.stop_gradient(mean := shards.mean(seen[0]))
+            deviations, shift = shards.keep(seen[0] - centre, 0), mean - centre
+        else:
+            shift = shards.average(deviations := seen[0] - centre)
+            mean = centre + shift
+        squares = sum(seen[1:], jnp.square(deviations))
+        return mean, shards.average(squares) - jnp.square(shift)
 
     def blend(self, old: Parts, seen: Parts, gain: jax.Array) -> Parts:
         shift, share = seen[0] - old[0], spread(gain, old[0])
@@ -202,10 +221,11 @@ class Moments(Kind):
         return factor, factor * factor
 
     def feedback(
-        self, shares: Parts, estimate: Parts, gain: jax.Array
-    ) -> tuple[Any, ...]:
+        self, rates: list[Any], shares: Parts, estimate: Parts, gain: jax.Array
+    ) -> list[Any]:
         # A batch's squares enter both its variance and that variance's cotangent, so
         # their product is a bias on the kurtosis. It is only wanted where it damps a
         # batch that dominates the estimate. So it gets the batch's share of that.
         size = (shares[1] + self.epsilon) * self.per_unit(estimate)[1]
-        return 1.0, jnp.minimum(spread(gain, size) * jnp.maximum(size, 1), 1)
+        share = jnp.minimum(spread(gain, size) * jnp.maximum(size, 1), 1)
+        return [rates[0], rates[1] * share]

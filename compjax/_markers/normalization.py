@@ -13,7 +13,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from compjax._jaxpr.axes import names
 from compjax._jaxpr.marker import Marker
 from compjax._jaxpr.primitive import Parts
-from compjax._markers.kinds import Moments
+from compjax._markers.kinds import Moments, spread
 from compjax._markers.reduction import as_mask, reduce, widen
 
 exact_statistics = jax.make_user_context(False)
@@ -29,16 +29,14 @@ def normalize(
     where: ArrayLike | None,
     scale: jax.Array | None = None,
     bias: jax.Array | None = None,
-    centre: jax.Array | None = None,
 ) -> jax.Array:
     """Returns ``(x - mean) / sqrt(variance + epsilon) * scale + bias``.
 
-    The statistics and the weights lack ``axes``. ``x`` is first centred on a constant,
-    by default the mean itself. The rest joins the bias, so that the two share one
-    reduction in the backward pass.
+    The statistics and the weights lack ``axes``. ``x`` is first centred on a constant. The
+    mean's derivative joins the bias, so that the two share one reduction.
     """
     mean, variance = moments
-    centre = lax.stop_gradient(mean if centre is None else centre)
+    centre = lax.stop_gradient(mean)
     centred = widen(x) - jnp.expand_dims(centre, axes)
     if where is not None:  # A NaN pad would reach the gradient through the variance.
         selected = as_mask(where, centred.shape)
@@ -57,26 +55,44 @@ class Normalized(NamedTuple):
         output: The normalised input, in at least float32.
         mean: Each feature's mean, which a compjax transformation tracks.
         variance: The same for the variance.
-        valid: Which features had values selected, and finite statistics.
+        count: With a mask, the number of values that it selected.
     """
 
     output: jax.Array
     mean: jax.Array
     variance: jax.Array
-    valid: jax.Array
+    count: jax.Array | None
+
+    @property
+    def valid(self) -> jax.Array:
+        """Which features had values selected, and finite statistics."""
+        finite = jnp.isfinite(self.variance)
+        return finite if self.count is None else finite & spread(self.count > 0, finite)
 
     def running(
-        self, mean: jax.Array, variance: jax.Array, momentum: ArrayLike, dtype: Any
+        self,
+        mean: jax.Array,
+        variance: jax.Array,
+        momentum: ArrayLike,
+        dtype: Any,
+        valid: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array]:
         """Advances BatchNorm's running averages, by statistics cast to ``dtype``."""
-        if exact_statistics.value:
-            momentum = 0.0
+        momentum = 0.0 if exact_statistics.value else momentum
+        return _advance(
+            self._replace(output=None), mean, variance, momentum, dtype, valid
+        )
 
-        def average(old: jax.Array, new: jax.Array) -> jax.Array:
-            new = new.astype(dtype if jnp.iscomplexobj(new) else jnp.finfo(dtype).dtype)
-            return jnp.where(self.valid, momentum * old + (1 - momentum) * new, old)
 
-        return average(mean, self.mean), average(variance, self.variance)
+@functools.partial(jax.jit, static_argnames=["dtype"])
+def _advance(step, mean, variance, momentum, dtype, valid):
+    valid = step.valid if valid is None else valid
+
+    def average(old: jax.Array, new: jax.Array) -> jax.Array:
+        new = new.astype(dtype if jnp.iscomplexobj(new) else jnp.finfo(dtype).dtype)
+        return jnp.where(valid, momentum * old + (1 - momentum) * new, old)
+
+    return average(mean, step.mean), average(variance, step.variance)
 
 
 def full_norm(
@@ -96,19 +112,15 @@ def full_norm(
     axes = tuple(axis for axis in range(x.ndim) if axis not in features)
     where = None if mask is None else jnp.asarray(mask, bool)
     marker = Marker(
-        Moments(epsilon), path or None, axis_names=names(axis_name), layer=True
+        Moments(epsilon),
+        path or None,
+        axis_names=names(axis_name),
+        layer=True,
+        smooth=epsilon > 0,
     )
     (mean, variance), count = reduce(marker, x, axes, where, groups=axis_index_groups)
-    own = None
-    if mask is None and axis_name is None:  # The variance has centred on this already.
-        own = widen(x).sum(axes) / max(x.size // mean.size, 1)
-    output = normalize(
-        x, axes, (mean, variance), float(epsilon), where, scale, bias, own
-    )
-    valid = jnp.isfinite(variance)
-    return Normalized(
-        output, mean, variance, valid if count is None else valid & (count > 0)
-    )
+    output = normalize(x, axes, (mean, variance), float(epsilon), where, scale, bias)
+    return Normalized(output, mean, variance, count)
 
 
 @functools.cache

@@ -13,10 +13,12 @@ from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from compjax._jaxpr import axes as named
-from compjax._jaxpr.marker import Marker
+from compjax._jaxpr import steering
+from compjax._jaxpr.marker import Marker, Shape
 from compjax._jaxpr.primitive import SCOPE, Observation, Parts, bind
 from compjax._markers import rates
-from compjax._markers.kinds import Kind, Mean, Reduction, Values, divide, spread
+from compjax._markers.kinds import Kind, Mean, Values, spread
+from compjax._markers.pooling import Counted, pool_named, pool_stacked
 
 type Axis = int | Sequence[int] | None
 
@@ -65,6 +67,14 @@ def as_mask(where: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
     return mask.astype(bool)
 
 
+def _narrow_mask(where: ArrayLike, shape: Shape, axes: tuple[int, ...]) -> jax.Array:
+    """``where``, at size 1 along the statistic's last axes if it does not vary there."""
+    own = (1,) * (len(shape) - jnp.ndim(where)) + jnp.shape(where)
+    last = max((i for i, n in enumerate(own) if n != 1 and i not in axes), default=-1)
+    cut = (slice(None if i <= last or i in axes else 1) for i in range(len(shape)))
+    return as_mask(where, shape)[tuple(cut)]
+
+
 @jax.named_scope(SCOPE)
 def reduce(
     marker: Marker[Kind],
@@ -75,14 +85,14 @@ def reduce(
     ids: ArrayLike | None = None,
     groups: Any = None,
 ) -> tuple[Parts, jax.Array | None]:
-    """The marked statistic of ``x``, and with a mask the count behind each entry."""
+    """The marked statistic of ``x``, and with a mask the count of its values."""
     x = widen(x)
     axes = averaged_axes(axis, x.ndim)
-    mask = None if where is None else as_mask(where, x.shape)
+    mask = None if where is None else _narrow_mask(where, x.shape, axes)
     is_complex = jnp.iscomplexobj(x)
     if is_complex:
         x = jnp.stack([x.real, x.imag], -1)
-        mask = None if mask is None else jnp.stack([mask, mask], -1)
+        mask = None if mask is None else mask[..., None]
 
     marker = marker.replace(total=math.prod(x.shape[i] for i in axes))
     statistic, weight = statistic_of(marker.kind, x, axes, mask)
@@ -96,7 +106,6 @@ def reduce(
         centre, *variance = statistic
         centre = lax.complex(centre[..., 0], centre[..., 1])
         statistic = (centre, *(part.sum(-1) for part in variance))
-        weight = None if weight is None else weight[..., 0]
     if keepdims:
         statistic = tuple(jnp.expand_dims(part, axes) for part in statistic)
     return statistic, weight
@@ -105,8 +114,29 @@ def reduce(
 @functools.partial(jax.jit, static_argnames=["kind", "axes"])
 def statistic_of(
     kind: Kind, x: jax.Array, axes: tuple[int, ...], mask: jax.Array | None
-) -> tuple[Parts, jax.Array | None]:
-    """The statistic over ``axes``, 0 where it has no values, and a mask's count."""
+) -> Counted:
+    """The statistic over ``axes``, 0 where it has no values, and a mask's count.
+
+    The count lacks the last axes, where the mask has size 1.
+    """
+    narrow = (
+        math.prod(n for i, n in enumerate(x.shape) if i not in axes) <= steering.WIDE
+    )
+    shards = steering.shards(x, axes[0]) if kind.centred and axes and narrow else 1
+    if shards == 1:
+        return _statistic(kind, x, axes, mask)
+
+    def split(x: jax.Array) -> jax.Array:
+        before, (length, *after) = x.shape[: axes[0]], x.shape[axes[0] :]
+        return x.reshape(*before, shards, length // shards, *after)
+
+    each = jax.vmap(lambda x, mask: _statistic(kind, x, axes, mask), axes[0])
+    return pool_stacked(kind, steering.replicate(each(*jax.tree.map(split, (x, mask)))))
+
+
+def _statistic(
+    kind: Kind, x: jax.Array, axes: tuple[int, ...], mask: jax.Array | None
+) -> Counted:
     total = math.prod(x.shape[i] for i in axes)
     count = None if mask is None else mask.sum(axes, keepdims=True).astype(x.dtype)
     divisor = max(total, 1) if count is None else jnp.maximum(count, 1)
@@ -114,6 +144,7 @@ def statistic_of(
         keep=lambda x, fill: x if mask is None else jnp.where(mask, x, fill),
         average=lambda x: x.sum(axes, keepdims=True) / divisor,
         largest=lambda x: x.max(axes, keepdims=True, initial=-jnp.inf),
+        typical=lambda x: steering.typical(x, axes) if mask is None else None,
     )
     parts = kind.reduce(x, values)
     if count is not None or not total:
@@ -121,6 +152,8 @@ def statistic_of(
             jnp.where((0 if count is None else count) > 0, p, 0) for p in parts
         )
     weight = None if count is None else count.squeeze(axes)
+    while weight is not None and weight.shape[-1:] == (1,):
+        weight = weight.squeeze(-1)
     return tuple(part.squeeze(axes) for part in parts), weight
 
 
@@ -135,21 +168,8 @@ def _noise(
     errors = marker.kind.errors(x - jnp.expand_dims(value, axes))
     (variance,), count = statistic_of(Mean(), jnp.square(errors), axes, mask)
     count = jnp.asarray(marker.total, x.dtype) if count is None else count
+    count = spread(count, variance)
     return jnp.where(count > 1, variance / (count - 1), jnp.nan)
-
-
-def pool_by_count(
-    kind: Kind, seen: Parts, weight: jax.Array, add: Reduction, largest: Reduction
-) -> tuple[Parts, jax.Array]:
-    """Combines statistics of ``weight`` values each, given reductions across them."""
-    total = add(weight)
-    shards = Values(
-        keep=lambda x, fill: jnp.where(spread(weight, x) > 0, x, fill),
-        average=lambda x: divide(add(spread(weight, x) * x), spread(total, x)),
-        largest=largest,
-    )
-    pooled = kind.pool(seen, shards)
-    return tuple(jnp.where(spread(total, x) > 0, x, 0) for x in pooled), total
 
 
 def pool_and_mark(
@@ -171,20 +191,10 @@ def pool_and_mark(
         return _mark_rows(marker, seen), weight
 
     if names or pooled:
-        over: dict[str, Any] = {
-            "axis_name": pooled or names,
-            "axis_index_groups": groups,
-        }
-        add, average, largest = (
-            functools.partial(f, **over) for f in (lax.psum, lax.pmean, lax.pmax)
+        statistic, weight = pool_named(
+            marker.kind, (statistic, weight), pooled or names, groups
         )
-        if total is None:
-            statistic, weight = pool_by_count(
-                marker.kind, statistic, weight, add, largest
-            )
-        else:
-            equal = Values(lambda x, _: x, average, largest)
-            statistic = marker.kind.pool(statistic, equal)
+        if total is not None:
             shards = len(groups[0]) if groups else lax.axis_size(pooled)
             marker = marker.replace(total=total * shards)
     return bind(Observation(statistic, weight), marker), weight
@@ -208,7 +218,11 @@ def _mark_rows(marker: Marker[Kind], seen: Observation[jax.Array]) -> Parts:
     if ids.dtype.itemsize < 4:
         ids = ids.astype(jnp.int32)  # A narrow type could not be compared with size.
 
-    weight = None if weight is None else jnp.broadcast_to(weight, shape)
+    weight = (
+        None
+        if weight is None
+        else jnp.broadcast_to(spread(weight, statistic[0]), shape)
+    )
     noise = jnp.full_like(statistic[0], jnp.nan) if noise is None else noise
 
     def to_rows(x: jax.Array) -> jax.Array:

@@ -17,13 +17,19 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 from compjax._jaxpr.marker import Marker
 from compjax._markers.covariance import CrossCovariance, OwnCovariance
 from compjax._markers.kinds import Kind, Mean
-from compjax._saved.plain import Plain, to_plain
+from compjax._saved.plain import Plain
+from compjax._tracking.average import Average
+from compjax._tracking.counts import Counts
+from compjax._tracking.packing import pack
 from compjax._tracking.state import CompositionalState, in_key_order
+from compjax._tracking.table import Table
 
+_COUNTERS = "steps", "skipped", "withheld", "started"
 _REMEDY = (
     "A checkpoint of format 1 files its estimates by position, so restore it into a "
     "state of the loss that it was saved with. Then restore that into the edited one."
@@ -39,15 +45,26 @@ def upgrade(saved: Plain, like: CompositionalState) -> Plain:
     for marker, former in zip(markers, old, strict=True):
         trackers, own_rates = zip(*itertools.islice(found, len(former)), strict=True)
         tracker = _covariance(marker, *trackers) if trackers[1:] else trackers[0]
-        estimates[marker.key] = {str(marker.kind): to_plain(tracker)}
+        estimates[marker.key] = {marker.label: pack(tracker)}
         rates[marker.key] = max(own_rates)
     tuned = [rates[m.key] for m in markers if m.rate is None and m.size is None]
-    steps = jax.tree.leaves(saved["steps"])[0]
+    counters = np.array([_array(saved[name]) for name in _COUNTERS], np.int32)
+    shared = optax.tree.zeros_like(like.shared)
+    rate, age = np.array([max(tuned, default=0) or 1, counters[0]], np.float32)
+    shared = shared._replace(
+        tuner=shared.tuner._replace(current_rate=rate, age=age),
+        last_rates=np.array([rates[m.key] for m in in_key_order(markers)], np.float32),
+    )
     return saved | {
         "estimates": estimates,
-        "tuner": {"current_rate": max(tuned, default=0) or 1.0, "age": steps},
-        "last_rates": np.array([rates[m.key] for m in in_key_order(markers)]),
+        "packed": pack(shared),
+        "counters": counters,
     }
+
+
+def _array(saved: Plain) -> np.ndarray:
+    """The one array of a field, which NNX may have wrapped."""
+    return np.asarray(*jax.tree.leaves(saved))
 
 
 def _former(marker: Marker[Kind]) -> list[Marker[Kind]]:
@@ -60,14 +77,15 @@ def _former(marker: Marker[Kind]) -> list[Marker[Kind]]:
     return [*moments, marker.replace(kind=Mean(), parts=(matrix,))]
 
 
-def _covariance(marker: Marker[Any], *trackers: Any) -> dict[str, Any]:
+def _covariance(marker: Marker[Any], *trackers: Any) -> Average:
     *sides, product = trackers
-    x, y, matrix = sides[0]["value"], sides[-1]["value"], product["value"][0]
+    x, y, matrix = sides[0].value, sides[-1].value, product.value[0]
     if sides[1:]:  # Barlow Twins tracked the correlation.
         a, b = (np.sqrt(z[1] + marker.kind.side.epsilon) for z in (x, y))
         matrix = matrix * a[..., :, None] * b[..., None, :]
     # Their cotangents depend on estimates alone, so the adjoints are no longer used.
-    return {"value": [matrix, *x, *y], "counts": product["counts"]}
+    value = matrix, *x, *y
+    return Average(value, optax.tree.zeros_like(value), product.counts, None)
 
 
 def _items(saved: Plain, field: str) -> list[Any]:
@@ -78,7 +96,7 @@ def _items(saved: Plain, field: str) -> list[Any]:
 def _read(saved: Plain, markers: Sequence[Marker[Kind]]) -> Iterator[tuple[Any, Any]]:
     """Each marker's tracker and rate."""
     estimates, tables = _items(saved, "estimates"), _items(saved, "tables")
-    memories = [np.asarray(*jax.tree.leaves(x)) for x in _items(saved, "trackers")]
+    memories = [_array(x) for x in _items(saved, "trackers")]
     _check(len(estimates) == len(markers), f"{len(estimates)} estimates", len(markers))
     groups: dict[Any, int] = {}
     rows_read: collections.Counter[int] = collections.Counter()
@@ -90,11 +108,8 @@ def _read(saved: Plain, markers: Sequence[Marker[Kind]]) -> Iterator[tuple[Any, 
         arrays, shape = jax.tree.leaves(estimate), marker.shapes[0]
         if marker.size is not None:
             _check(bool(tables), "no table", f"the {marker}")
-            table = tables.pop(0)
-            yield (
-                {**table, "value": arrays},
-                np.max(jax.tree.leaves(table["current_rate"])),
-            )
+            fields = {name: _array(x) for name, x in tables.pop(0).items()}
+            yield Table(tuple(arrays), **fields), fields["current_rate"].max()
             continue
         lanes, parts = shape[: len(marker.loops) + marker.lanes], len(marker.parts)
         entries, masked = math.prod(shape[len(lanes) :]), marker.total is None
@@ -123,8 +138,9 @@ def _read(saved: Plain, markers: Sequence[Marker[Kind]]) -> Iterator[tuple[Any, 
             for x in (arrays[0], adjoint)
         )
         age, mass = (x.reshape(shape if masked else lanes) for x in (age, mass))
-        counts = {"age": age, "mass": mass}
-        yield {"value": value, "adjoint": adjoint, "counts": counts}, rate.max()
+        counts = Counts(age, mass, np.zeros_like(age), np.zeros_like(age))
+        blank = np.zeros(marker.loops, age.dtype) if marker.kind.linear else None
+        yield Average(tuple(value), tuple(adjoint), counts, blank), rate.max()
 
 
 def _check(fits: bool, found: str, expected: Any) -> None:

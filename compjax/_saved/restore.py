@@ -6,11 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from compjax._markers.kinds import spread
 from compjax._saved import format1
 from compjax._saved.plain import Path, Plain, spelled, to_plain
-from compjax._tracking.estimates import Estimate
+from compjax._tracking.estimates import Estimate, Estimates
+from compjax._tracking.packing import Packed, pack, unpack
 from compjax._tracking.state import CompositionalState, is_state
 
 
@@ -85,22 +87,27 @@ def _split(tree: Plain) -> tuple[dict[Path, Any], dict[Path, Any]]:
     """The compjax states in a plain tree, and its other leaves."""
 
     def holds_state(node: Any) -> bool:
-        return isinstance(node, dict) and {"steps", "withheld"} <= node.keys()
+        fields = {"packed", "counters"}, {"anchor", "withheld"}  # Now, and in format 1.
+        return isinstance(node, dict) and any(x <= node.keys() for x in fields)
 
     found = {_path(k): x for k, x in jax.tree.leaves_with_path(tree, holds_state)}
     states = {path: x for path, x in found.items() if holds_state(x)}
     return states, {path: x for path, x in found.items() if path not in states}
 
 
-def _array(saved: Any, like: Any, label: str) -> Any:
-    """``saved`` with the type and the placement of ``like``."""
-    if not isinstance(like, jax.Array | jax.ShapeDtypeStruct | np.ndarray):
-        return saved
+def _check_shape(saved: Any, like: Any, label: str) -> None:
     if jnp.shape(saved) != like.shape:
         raise ValueError(
             f"{label} was saved with shape {jnp.shape(saved)}, but now has shape "
             f"{like.shape}. To start it afresh, give it another name."
         )
+
+
+def _array(saved: Any, like: Any, label: str) -> Any:
+    """``saved`` with the type and the placement of ``like``."""
+    if not isinstance(like, jax.Array | jax.ShapeDtypeStruct | np.ndarray):
+        return saved
+    _check_shape(saved, like, label)
     array = jnp.array(saved, like.dtype)  # A copy, which a step may donate.
     if isinstance(like, jax.Array) and like.committed:
         return jax.device_put(array, like.sharding)
@@ -123,39 +130,41 @@ def _carry[T](saved: Plain, like: T, label: str, strict: bool = True) -> T:
 def _state(saved: Any, like: CompositionalState) -> CompositionalState:
     if "anchor" in saved:
         saved = format1.upgrade(saved, like)
-    estimates = saved.get("estimates", {})
-    trackers = {
-        key: _tracker(estimates[key], estimate)
-        if key in estimates
-        else estimate.tracker
+    lanes = jax.tree.leaves(like.counters)[0].ndim - 1
+    found = saved.get("estimates", {})
+    estimates = {
+        key: _estimate(found[key], estimate, lanes) if key in found else estimate
         for key, estimate in like.estimates.by_key.items()
     }
-    rest = {field: x for field, x in saved.items() if field != "estimates"}
-    if estimates.keys() != trackers.keys():  # Their rows are those of other markers.
-        rest["tuner"] = {
-            field: rest["tuner"][field] for field in ("current_rate", "age")
-        }
-        rest.pop("last_rates", None)
+    fresh = optax.tree.zeros_like(like.shared)
+    shared = unpack(saved["packed"], jax.tree.structure(fresh))
+    if found.keys() != estimates.keys():  # Its rows are those of other markers.
+        tuner = shared.tuner._replace(trend=None, rms=None)
+        shared = shared._replace(tuner=tuner, last_rates=None)
+    packed = pack(_carry(shared, fresh, "The state", strict=False), lanes)
+    rest = saved | {"estimates": None, "packed": packed}
     state = _carry(rest, like, "The state", strict=False)
-    return state._replace(estimates=like.estimates.with_trackers(trackers))
+    return state._replace(estimates=Estimates(estimates))
 
 
-def _tracker(saved: Mapping[str, Any], like: Estimate) -> Any:
-    marker, ((kind, tracker),) = like.marker, saved.items()
-    if (kind, "memory" in tracker) != (str(marker.kind), marker.size is not None):
+def _estimate(saved: Mapping[str, Packed], like: Estimate, lanes: int) -> Estimate:
+    marker, fresh, ((label, packed),) = like.marker, like.tracker, saved.items()
+    if label != marker.label:
         raise ValueError(
-            f"The {marker} was saved as a {kind}{' table' * ('memory' in tracker)}. To "
-            "start it afresh, give it another name."
+            f"The {marker} was saved as a {label}. To start it afresh, give it another "
+            "name."
         )
-    result = _carry({**tracker, "counts": None}, like.tracker, f"The {marker}")
-    if "counts" not in tracker:
-        return result
-    shape = marker.loops + marker.counts
-    counts = jax.tree.map(lambda x: _counts(x, shape), tracker["counts"])
-    return result._replace(counts=_carry(counts, result.counts, f"The {marker}"))
+    tracker, label = unpack(packed, jax.tree.structure(fresh)), f"The {marker}"
+    for pair in zip(tracker.value, fresh.value, strict=True):
+        _check_shape(*pair, label)
+    if marker.size is None:
+        counts = jax.tree.map(_counts, tracker.counts, fresh.counts)
+        tracker = tracker._replace(counts=counts)
+    packed = pack(optax.tree.cast_like(tracker, fresh), lanes)
+    return Estimate(marker, _carry(packed, like.packed, label))
 
 
-def _counts(saved: Any, shape: tuple[int, ...]) -> jax.Array:
+def _counts(saved: Any, like: Any) -> jax.Array:
     """Counts for a marker that may have gained or lost a mask."""
-    saved = jnp.max(saved, tuple(range(len(shape), jnp.ndim(saved))))
-    return jnp.broadcast_to(spread(saved, jnp.empty(shape)), shape)
+    saved = jnp.max(saved, tuple(range(like.ndim, jnp.ndim(saved))))
+    return jnp.broadcast_to(spread(saved, like), like.shape)

@@ -12,6 +12,7 @@ from jax import lax
 
 from compjax._jaxpr.marker import Marker
 from compjax._jaxpr.primitive import Observation, Parts
+from compjax._jaxpr.steering import together
 from compjax._markers.kinds import Kind, all_finite, lerp, select, spread
 from compjax._tracking import rate as tuning
 from compjax._tracking import start
@@ -26,6 +27,22 @@ def with_derivative(value: jax.Array, of: jax.Array) -> jax.Array:
 
 
 with_derivative.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
+
+
+class _Weights(NamedTuple):
+    """How much a batch counts, for each of the marker's counts.
+
+    Attributes:
+        gain: Its share in the estimate.
+        adjoint_rate: Its share in the adjoint.
+        importance: Its weight in the gradient.
+        speed: What turns the estimate's move into an innovation. 0 for no vote.
+    """
+
+    gain: jax.Array
+    adjoint_rate: jax.Array
+    importance: jax.Array
+    speed: jax.Array
 
 
 class Average(NamedTuple):
@@ -52,6 +69,47 @@ class Average(NamedTuple):
         blank = zeros(marker.loops)[0] if marker.kind.linear else None
         return cls(zeros(*marker.shapes), zeros(*marker.shapes), counts, blank)
 
+    def _weigh(
+        self, marker: Marker[Kind], rates: Rates, seen: Observation[jax.Array]
+    ) -> tuple[Counts, jax.Array | None, _Weights]:
+        """The new ``counts`` and ``blank``, and the batch's weights."""
+        nominal = rates.tuned if rates.fixed is None else rates.fixed
+        blank, votes = self.blank, self.counts.age > 0
+        if marker.divisor and blank is not None and rates.fixed is None:
+            limit, blank = start.rare_divisor(
+                blank, seen.statistic[0], seen.weight, self.counts
+            )
+            nominal, votes = jnp.minimum(nominal, limit), votes & (nominal <= limit)
+        counts, rate, gain = self.counts.add(seen.weight, nominal)
+        adjoint_rate = nominal if rates.adjoint is None else rates.adjoint
+        weights = _Weights(
+            gain=gain,
+            adjoint_rate=jnp.maximum(adjoint_rate, start.adjoint_floor(counts)),
+            importance=counts.importance(seen.weight),
+            speed=jnp.where(votes, 1 / rate, 0),
+        )
+        return counts, blank, weights
+
+    def _flow(
+        self, marker: Marker[Kind], rates: Rates, seen: Parts, value: Parts, w: _Weights
+    ) -> tuple[Parts, jax.Array | None]:
+        """What the estimate's cotangent flows into, and the term for the old adjoint.
+
+        ``(1 - own) * adjoint + own * cotangent`` must flow into the batch's shares.
+        The term's derivative carries the first summand, and the estimate's the second.
+        So the step is the plain gradient of a plain function.
+        """
+        kind, linear = marker.kind, marker.kind.linearize(seen, value)
+        shares = tuple(spread(w.importance, x) * x for x in linear)
+        if not marker.noisy and rates.adjoint is None:  # An average would lag twice.
+            return shares, None
+        own = [spread(w.adjoint_rate, x) for x in value]
+        if rates.adjoint is None:
+            own = kind.feedback(own, lax.stop_gradient(linear), value, w.gain)
+        terms = zip(own, self.adjoint, kind.per_unit(value), shares, strict=True)
+        memory = [jnp.sum((1 - b) * a * unit * x) for b, a, unit, x in terms]
+        return tuple(map(jnp.multiply, own, shares)), sum(memory[1:], memory[0])
+
     @functools.partial(jax.jit, static_argnames=["marker"])
     def observe(
         self,
@@ -60,64 +118,44 @@ class Average(NamedTuple):
         seen: Observation[jax.Array],
         probe: Parts,
     ) -> tuple[Parts, Parts | None, Report]:
-        kind, weight = marker.kind, seen.weight
-        nominal = rates.tuned if rates.fixed is None else rates.fixed
-        blank, votes, divisor = (
-            self.blank,
-            jnp.array(True),
-            marker.divisor and kind.linear,
-        )
-        if divisor and blank is not None and rates.fixed is None:
-            limit = start.remembering(blank)
-            nominal, votes = jnp.minimum(nominal, limit), nominal <= limit
-            zero = (seen.statistic[0] == 0).all().astype(blank.dtype)
-            share = lerp(blank, zero, 1 / (self.counts.age.max() + 1))
-            blank = jnp.where(weight.any(), share, blank)
-        counts, rate, gain = self.counts.add(weight, nominal)
-        value = kind.blend(self.value, lax.stop_gradient(seen.statistic), gain)
+        if marker.total is not None:
+            seen = seen._replace(weight=float(marker.total))
+        counts, blank, weights = self._weigh(marker, rates, seen)
+        counts, weights = together((counts, weights))
+        statistic = together(seen.statistic)
+        constant = lax.stop_gradient(statistic)
+        value = together(marker.kind.blend(self.value, constant, weights.gain))
 
-        adjoint_rate = nominal if rates.adjoint is None else rates.adjoint
-        adjoint_rate = jnp.maximum(adjoint_rate, start.adjoint_floor(counts))
-
-        importance, units = counts.importance(weight), kind.per_unit(value)
-        shares = kind.linearize(select(weight > 0, seen.statistic, value), value)
-        own = [spread(adjoint_rate, x) for x in value]
-        if rates.adjoint is None:
-            feedback = kind.feedback(lax.stop_gradient(shares), value, gain)
-            own = [a * b for a, b in zip(own, feedback, strict=True)]
-        shares = tuple(spread(importance, x) * x for x in shares)
-        given, lead, memory = value, None, None
+        statistic = select(seen.weight > 0, statistic, value)
+        shares, memory = self._flow(marker, rates, statistic, value, weights)
+        given, lead, stand_in = value, None, None
         if marker.coefficient:  # The batch's own value is unbiased, and does not lag.
-            error = lax.stop_gradient(seen.statistic[0]) - self.value[0]
-            given = (self.value[0] + spread(importance, error) * error,)
+            error = constant[0] - self.value[0]
+            given = (self.value[0] + spread(weights.importance, error) * error,)
             lead = (value[0] - given[0],)
-        if marker.noisy or rates.adjoint is not None:  # Else it would only lag twice.
-            # (1 - own) * adjoint + own * cotangent must flow into the batch's shares.
-            # The memory's derivative carries the first summand, and the estimate's
-            # the second. So the step is the plain gradient of a plain function.
-            terms = zip(own, self.adjoint, units, shares, strict=True)
-            memory = jnp.stack([jnp.sum((1 - b) * a * u * x) for b, a, u, x in terms])
-            shares = tuple(map(jnp.multiply, own, shares))
+        if marker.divisor and marker.kind.linear:
+            stand_in = (start.stand_in(value[0], counts, rates.averaging),)
         estimate = tuple(map(with_derivative, given, map(jnp.add, probe, shares)))
 
-        moves = zip(value, self.value, units, strict=True)
-        speed = jnp.where((self.counts.age > 0) & votes, 1 / rate, 0)
-        finite = all_finite(value)
+        moves = zip(value, self.value, marker.kind.per_unit(value), strict=True)
+        innovations = [
+            (a - b) * unit * spread(weights.speed, a) for a, b, unit in moves
+        ]
+        finite, too_few, zeros = all_finite(value), None, None
+        if marker.nested:
+            too_few = start.too_few(counts) & rates.averaging & finite
+        if marker.trained and not marker.smooth:
+            zeros = tuple((x == 0) & spread(counts.age > 0, x) for x in value)
         report = Report(
-            change=(value, counts, blank, adjoint_rate),
+            change=(value, counts, blank, weights.adjoint_rate),
             accepted=finite,
             failed=~finite,
-            innovations=tuning.sample(
-                [(new - old) * unit * spread(speed, new) for new, old, unit in moves]
-            ),
+            innovations=tuning.sample(innovations),
             memory=memory,
-            too_few=start.too_few(counts) & rates.averaging & finite,
-            zeros=tuple((x == 0) & spread(counts.age > 0, x) for x in value),
+            too_few=too_few,
+            zeros=zeros,
             lead=lead,
         )
-        stand_in = None
-        if divisor:
-            stand_in = (start.stand_in(value[0], counts, rates.averaging),)
         return estimate, stand_in, report
 
     @functools.partial(jax.jit, static_argnames=["marker"])

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from compjax._markers.kinds import divide, lerp
+from compjax._markers.kinds import divide, lerp, where
 
 
 def weigh(
@@ -43,7 +43,7 @@ class Counts(NamedTuple):
         departure = weight - mass
         ended = jnp.where(departure * self.run < 0, self.run, 0)
         counts = self._replace(
-            age=jnp.where((weight > 0) | (self.age > 0), self.age + 1, 0),
+            age=where(weight > 0, self.age + 1, self.age + jnp.sign(self.age)),
             mass=mass,
             run=self.run - ended + departure,
             earlier_runs=self.earlier_runs + ended**2,
@@ -57,5 +57,5 @@ class Counts(NamedTuple):
         size is then the usual one, though ``mass`` has yet to reach it.
         """
         recurring = 1 - divide(self.run**2, self.run**2 + self.earlier_runs)
-        ratio = jnp.where(weight > 0, divide(weight, self.mass), 1)
-        return jnp.where(weight > 0, ratio**recurring, 0)
+        ratio = where(weight > 0, divide(weight, self.mass), 1)
+        return where(weight > 0, ratio**recurring, 0)

@@ -12,7 +12,17 @@ from compjax._jaxpr.marker import Marker
 from compjax._jaxpr.primitive import Parts
 from compjax._markers.kinds import Kind
 from compjax._tracking.average import Average
+from compjax._tracking.packing import Packed, pack, unpack
 from compjax._tracking.table import Table
+
+
+def _fresh(marker: Marker[Kind]) -> Any:
+    return (Average if marker.size is None else Table).init(marker)
+
+
+@functools.cache
+def _structure(marker: Marker[Kind]) -> Any:
+    return jax.tree.structure(jax.eval_shape(lambda: _fresh(marker)))
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -22,11 +32,11 @@ class Estimate:
 
     Attributes:
         marker: What it is an estimate of. Static, and internal.
-        tracker: Its arrays, filed under the marker's kind. Internal.
+        packed: Its arrays, filed under the marker's kind. Internal.
     """
 
     marker: Marker[Kind]
-    tracker: Any
+    packed: Packed
 
     @classmethod
     def init(cls, marker: Marker[Kind]) -> Self:
@@ -36,8 +46,12 @@ class Estimate:
                 f"The {marker} has the empty shape {marker.shapes[0]}, so there is "
                 "nothing to track. Remove the marker, or give it an input with entries."
             )
-        tracker = (Average if marker.size is None else Table).init(marker)
-        return cls(lasting(marker), tracker)
+        return cls(lasting(marker), pack(_fresh(marker)))
+
+    @property
+    def tracker(self) -> Any:
+        """Its `Average` or `Table`. Internal."""
+        return unpack(self.packed, _structure(self.marker.anonymous()))
 
     @property
     def name(self) -> str | None:
@@ -47,7 +61,7 @@ class Estimate:
     @property
     def parts(self) -> Parts:
         """The arrays of `value`."""
-        return tuple(jax.tree.leaves(self.tracker.value))
+        return self.tracker.value
 
     @property
     def value(self) -> Any:
@@ -58,8 +72,8 @@ class Estimate:
         return self.marker.kind.present(self.parts)
 
     def tree_flatten_with_keys(self) -> Any:
-        key = jax.tree_util.DictKey(str(self.marker.kind))
-        return [(key, self.tracker)], self.marker
+        key = jax.tree_util.DictKey(self.marker.label)
+        return [(key, self.packed)], self.marker
 
     @classmethod
     def tree_unflatten(cls, marker: Marker[Kind], children: Sequence[Any]) -> Self:
@@ -94,9 +108,9 @@ class Estimates(tuple[Estimate, ...]):
         raise AttributeError(f"A tuple of estimates has no attribute {name!r}.")
 
     def with_trackers(self, trackers: Mapping[str, Any]) -> Self:
-        """A copy with other trackers, given by key."""
-        pairs = self.by_key.items()
-        return type(self)({k: Estimate(e.marker, trackers[k]) for k, e in pairs})
+        """A copy in which the given keys have other trackers."""
+        new = {k: Estimate(self[k].marker, pack(x)) for k, x in trackers.items()}
+        return type(self)(self.by_key | new)
 
     def tree_flatten_with_keys(self) -> Any:
         keys = sorted(self.by_key)
@@ -111,11 +125,12 @@ class Estimates(tuple[Estimate, ...]):
 @functools.cache
 def _register(flax: Any) -> None:
     def as_dict(estimates: Estimates) -> dict[str, Any]:
-        return {k: {str(e.marker.kind): e.tracker} for k, e in estimates.by_key.items()}
+        return {k: {e.marker.label: e.packed} for k, e in estimates.by_key.items()}
 
     def load(estimates: Estimates, saved: dict[str, Any]) -> Estimates:
         found = flax.from_state_dict(as_dict(estimates), saved)
-        return estimates.with_trackers({k: x.popitem()[1] for k, x in found.items()})
+        pairs = estimates.by_key.items()
+        return Estimates({k: Estimate(e.marker, *found[k].values()) for k, e in pairs})
 
     flax.register_serialization_state(
         Estimates, lambda estimates: flax.to_state_dict(as_dict(estimates)), load
@@ -167,10 +182,9 @@ def check_match(markers: Sequence[Marker[Kind]], kept: Iterable[Marker[Kind]]) -
 
 def check_fit(marker: Marker[Kind], kept: Marker[Kind]) -> None:
     """Raises unless a marker has the kind and the shape of an estimate's."""
-    found, expected = (f"{m.kind}{' table' * bool(m.size)}" for m in (marker, kept))
-    if found != expected:
+    if marker.label != kept.label:
         raise ValueError(
-            f"The {marker} has the name of a {expected} in the state. Use the same "
+            f"The {marker} has the name of a {kept.label} in the state. Use the same "
             "kind of marker as in the state's loss, or give the marker another name."
         )
     if marker.shapes != kept.shapes:

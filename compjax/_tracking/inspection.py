@@ -47,7 +47,7 @@ def with_estimates[**P, T](fn: Callable[P, T], state: Any) -> Callable[P, T]:
             )
         estimate = named[marker.key]
         check_fit(marker, estimate.marker)
-        return estimate.tracker._replace(value=tuple(map(jnp.asarray, estimate.parts)))
+        return jax.tree.map(jnp.asarray, estimate.tracker)
 
     @functools.wraps(fn)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -82,16 +82,15 @@ def summary(state: Any) -> str:
         steps: 1 in all, 0 skipped (statistic not finite), 0 with a withheld gradient
     """
     state = find_state(state)
-    steps, skipped, withheld, last_rates = jax.tree.leaves(
-        (state.steps, state.skipped, state.withheld, state.last_rates)
-    )
+    steps, last_rates = state.steps, state.shared.last_rates
     if isinstance(steps, jax.core.Tracer) or np.ndim(steps):
         raise ValueError(
             "summary needs the concrete state of one run. Call it outside `jit`, and "
             "pick a lane of a vmapped state with jax.tree.map(lambda x: x[i], state)."
         )
     markers = [estimate.marker for estimate in state.estimates]
-    rates = dict(zip((m.key for m in in_key_order(markers)), last_rates, strict=False))
+    keys = [marker.key for marker in in_key_order(markers)]
+    rates = dict(zip(keys, np.asarray(last_rates), strict=False))
     lines_used = collections.Counter(marker.source for marker in markers)
     rows, notes = [("marker", "kind", "shape", "estimate", "rate")], []
     for marker, estimate in zip(markers, state.estimates, strict=True):
@@ -102,15 +101,15 @@ def summary(state: Any) -> str:
         label = label if label.isprintable() else repr(label)
         if marker.size is not None:
             table = estimate.tracker
-            rate, bad_ids = jax.tree.leaves((table.current_rate, table.bad_ids))
-            if bad := np.sum(bad_ids):
+            rate = table.current_rate
+            if bad := np.sum(table.bad_ids):
                 notes.append(f"{label}: {bad} ids out of range were ignored")
         rows.append((label, str(marker.kind), *_cells(estimate), _range(rate)))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     lines.append(
-        f"steps: {steps} in all, {skipped} skipped (statistic not finite), "
-        f"{withheld} with a withheld gradient"
+        f"steps: {steps} in all, {state.skipped} skipped (statistic not finite), "
+        f"{state.withheld} with a withheld gradient"
     )
     return _Text("\n".join(lines + notes))
 
@@ -123,5 +122,5 @@ def _cells(estimate: Estimate) -> tuple[str, str]:
 
 
 def _range(x: jax.Array) -> str:
-    low, high = f"{np.min(x):.4g}", f"{np.max(x):.4g}"
+    low, high = (f"{extreme(np.asarray(x)):.4g}" for extreme in (np.min, np.max))
     return low if low == high else f"{low} to {high}"

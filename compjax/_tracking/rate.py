@@ -7,13 +7,14 @@ step size of an exponential smoother, made free of units.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from compjax._markers.kinds import divide, lerp
+from compjax._jaxpr.steering import sums
+from compjax._markers.kinds import divide, lerp, select
 
 ENTRIES = 16
 """How many entries of a marker vote. More would cost time, and tell little more."""
@@ -74,25 +75,29 @@ def update(state: Tuner, innovations: jax.Array) -> Tuner:
     The rate is at least 1/k, and is that until there is a vote.
     """
     rate, age = state.current_rate, state.age + 1
-    limit = OUTLIER * state.rms
+    limit, faults = OUTLIER * state.rms, ~jnp.isfinite(innovations)
     wild = (abs(innovations) > OUTLIER * limit) & (limit > 0)
     innovations = jnp.where(wild, jnp.sign(innovations) * limit, innovations)
     gain = jnp.maximum(jnp.minimum(rate, RMS_RATE), 1 / age)
-    rms = jnp.hypot(jnp.sqrt(1 - gain) * state.rms, jnp.sqrt(gain) * innovations)
+    top = jnp.maximum(state.rms, abs(innovations))  # Squares could overflow.
+    squares = (jnp.square(divide(x, top)) for x in (state.rms, innovations))
+    rms = top * jnp.sqrt(lerp(*squares, gain))
 
     agreement = divide(innovations, rms) * divide(state.trend, rms)
-    votes = (rms > 0).sum(1, dtype=rms.dtype)
-    by_marker = jnp.clip(GAIN * divide(agreement.sum(1), votes), -STRIDE, STRIDE)
-    change = divide(by_marker.sum(), (votes > 0).sum(dtype=rms.dtype))
-    wish = jnp.where(votes.any(), rate * jnp.exp(change), 0)
-    return Tuner(
+    agreement, votes, faults = sums(agreement, rms > 0, faults)
+    by_marker = jnp.clip(GAIN * divide(agreement, votes), -STRIDE, STRIDE)
+    change, voters, faults = sums(by_marker, votes > 0, faults)
+    wish = jnp.where(voters > 0, rate * jnp.exp(divide(change, voters)), 0)
+    new = Tuner(
         current_rate=jnp.clip(wish, 1 / (age + 1), 1),
         age=age,
         trend=lerp(state.trend, innovations, rate),
         rms=rms,
     )
+    return select(faults == 0, new, state)
 
 
-def at_slowest(state: Tuner) -> Tuner:
-    """The state with the rate that weighs all its steps alike."""
-    return state._replace(current_rate=1 / (state.age + 1))
+def at_slowest(state: Tuner, where: Any) -> Tuner:
+    """The state with the rate that weighs all its steps alike, ``where`` asked."""
+    slowest = jnp.where(where, 1 / (state.age + 1), state.current_rate)
+    return state._replace(current_rate=slowest)

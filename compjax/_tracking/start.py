@@ -1,13 +1,13 @@
 """What is done about estimates that rest on too little. No rule here has units."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from compjax._jaxpr.primitive import Parts
-from compjax._markers.kinds import spread
+from compjax._jaxpr.steering import anywhere
+from compjax._markers.kinds import lerp, spread
 from compjax._tracking.counts import Counts
 
 ENOUGH = 64
@@ -44,25 +44,21 @@ def stand_in(mean: jax.Array, counts: Counts, averaging: Any) -> jax.Array:
     return jnp.where((mean == 0) & averaging, 1 / spread(values, mean), mean)
 
 
-def remembering(blank: jax.Array) -> jax.Array:
+def rare_divisor(
+    blank: jax.Array, mean: jax.Array, weight: Any, counts: Counts
+) -> tuple[jax.Array, jax.Array]:
     """The highest rate of a divisor that is all 0 in the share ``blank`` of batches.
 
     Above it the estimate would rest on too few of the others, and fade back to 0.
+    Also returns that share after a batch with this ``mean``.
     """
-    return (1 - blank) / jnp.maximum(EVENTS * blank, 1 - blank)
+    limit = (1 - blank) / jnp.maximum(EVENTS * blank, 1 - blank)
+    zero = (mean == 0).all().astype(blank.dtype)
+    share = lerp(blank, zero, 1 / (counts.age.max() + 1))
+    return limit, jnp.where(jnp.any(weight), share, blank)
 
 
 def singular(zeros: Parts, cotangent: Parts) -> jax.Array:
     """Whether the loss has no derivative at an estimate of 0, as under a root."""
     pairs = zip(zeros, cotangent, strict=True)
     return anywhere([zero & ~jnp.isfinite(slope) for zero, slope in pairs])
-
-
-def anywhere(flags: Sequence[Any]) -> jax.Array:
-    """Whether any entry of any array is true.
-
-    XLA turns `any` into a chain of ors, and copies that into every kernel that reads
-    it, so compilation grows with the square of the markers. A sum of the stacked
-    flags, cast after stacking, gets a kernel of its own.
-    """
-    return jnp.array([False, *map(jnp.any, flags)]).astype(jnp.float32).sum() > 0

@@ -6,12 +6,31 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from compjax._jaxpr.marker import Marker
 from compjax._markers.kinds import Kind
 from compjax._tracking import rate
 from compjax._tracking.estimates import Estimate, Estimates
+from compjax._tracking.packing import Packed, pack, unpack
 from compjax._tracking.table import Table
+
+
+class Shared(NamedTuple):
+    """What the markers have in common.
+
+    Attributes:
+        tuner: The state of the self-tuning rate. Its rows are `in_key_order`.
+        last_rates: Each marker's latest rate, in that order, for `summary`.
+        unit: The loss scale at which adjoints are kept, or 0 before the first step.
+    """
+
+    tuner: rate.Tuner
+    last_rates: jax.Array
+    unit: jax.Array
+
+
+_SHARED = jax.tree.structure(Shared._make([rate.Tuner._make(range(4)), 0, 0]))
 
 
 class CompositionalState(NamedTuple):
@@ -19,28 +38,42 @@ class CompositionalState(NamedTuple):
 
     Attributes:
         estimates: One `Estimate` for each marker, in the order of tracing.
-        tuner: The state of the self-tuning rate. Its rows are `in_key_order`.
-        last_rates: Each marker's latest rate, in that order, for `summary`.
-        unit: The loss scale at which adjoints are kept, or 0 before the first step.
-        steps: The number of steps so far.
-        skipped: The number of steps in which some statistic was not finite.
-        withheld: The number of gradients replaced by zeros, as the loss had no
-            derivative at an estimate that was still 0.
-        started: Whether a gradient has been passed on.
+        packed: What they have in common: see `Shared`. Internal.
+        counters: The array behind `steps`, `skipped`, `withheld` and `started`.
         loss: The last loss. Only the transformation fills it in.
         aux: The last auxiliary output. Only the transformation fills it in.
     """
 
     estimates: Estimates
-    tuner: rate.Tuner
-    last_rates: jax.Array
-    unit: jax.Array
-    steps: jax.Array
-    skipped: jax.Array
-    withheld: jax.Array
-    started: jax.Array
+    packed: Packed
+    counters: jax.Array
     loss: Any = None
     aux: Any = None
+
+    @property
+    def steps(self) -> jax.Array:
+        """The number of steps so far."""
+        return self.counters[..., 0]
+
+    @property
+    def skipped(self) -> jax.Array:
+        """The number of steps in which some statistic was not finite."""
+        return self.counters[..., 1]
+
+    @property
+    def withheld(self) -> jax.Array:
+        """The number of gradients replaced by zeros, for want of a derivative at 0."""
+        return self.counters[..., 2]
+
+    @property
+    def started(self) -> jax.Array:
+        """Whether a gradient has been passed on."""
+        return self.counters[..., 3] > 0
+
+    @property
+    def shared(self) -> Shared:
+        """The unpacked form of ``packed``."""
+        return unpack(self.packed, _SHARED)
 
     @property
     def tables(self) -> tuple[Table, ...]:
@@ -55,16 +88,23 @@ def in_key_order(markers: Iterable[Marker[Kind]]) -> list[Marker[Kind]]:
 
 def init_state(markers: Sequence[Marker[Kind]]) -> CompositionalState:
     """The state before any data. No array is empty, as Orbax would refuse it."""
-    return CompositionalState(
-        estimates=Estimates({marker.key: Estimate.init(marker) for marker in markers}),
+    shared = Shared(
         tuner=rate.init(sum(math.prod(marker.loops) for marker in markers) or 1),
         last_rates=jnp.zeros(len(markers) or 1, jnp.float32),
         unit=jnp.zeros((), jnp.float32),
-        steps=jnp.zeros((), jnp.int32),
-        skipped=jnp.zeros((), jnp.int32),
-        withheld=jnp.zeros((), jnp.int32),
-        started=jnp.zeros((), bool),
     )
+    return CompositionalState(
+        estimates=Estimates({marker.key: Estimate.init(marker) for marker in markers}),
+        packed=pack(shared),
+        counters=jnp.zeros(4, jnp.int32),
+    )
+
+
+def count(counters: jax.Array, skipped: Any, withheld: Any, passed: Any) -> jax.Array:
+    """`CompositionalState.counters` after a step. They stop short of overflowing."""
+    events = jnp.stack([np.True_, skipped, withheld, passed])
+    limits = np.array([2**31 - 1] * 3 + [1], np.int32)
+    return counters + (events & (counters < limits)).astype(np.int32)
 
 
 def is_state(node: Any) -> bool:

@@ -1,5 +1,6 @@
 """One step: a pass through the loss and back, with an estimate for each marker."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,11 +17,13 @@ from compjax._jaxpr.interpreter import Program
 from compjax._jaxpr.marker import Marker
 from compjax._jaxpr.primitive import Observation, Parts
 from compjax._jaxpr.scale import loss_scale
-from compjax._markers.kinds import Kind, all_finite, select
+from compjax._jaxpr.steering import anywhere, zeroed
+from compjax._markers.kinds import Kind
 from compjax._markers.rates import Rate, at_step
 from compjax._tracking import rate as tuning
 from compjax._tracking import start
-from compjax._tracking.state import CompositionalState, in_key_order
+from compjax._tracking.packing import pack
+from compjax._tracking.state import CompositionalState, Shared, count, in_key_order
 from compjax._tracking.tracker import Rates, Report, Tracker
 
 
@@ -41,52 +44,54 @@ def step(
     old: CompositionalState,
 ) -> tuple[Any, Any, CompositionalState]:
     """Returns the loss's output, the gradient estimate and the new state."""
-    markers = program.markers
+    markers, shared, steps = program.markers, old.shared, old.steps
     trackers = [old.estimates[marker.key].tracker for marker in markers]
-    rates = [_rates(marker, settings, old) for marker in markers]
-    unit, scale = _scale(loss_scale(program, params, batch), old.unit, settings.axes)
+    rates = _rates(markers, settings, steps, shared.tuner.current_rate)
+    unit, scale = _scale(loss_scale(program, params, batch), shared.unit, settings.axes)
 
     output, grads, reports, cotangents = _differentiate(
         program, trackers, rates, scale, settings.axes, params, batch
     )
 
-    steps = list(zip(markers, trackers, reports, cotangents, strict=True))
-    waiting = start.anywhere(
-        [r.too_few for m, _, r, _ in steps if m.nested and r.zeros]
-    )
-    if settings.warmup_steps is not None:
-        waiting = old.steps < settings.warmup_steps
-    poles = [
-        start.singular(r.zeros, c) for m, _, r, c in steps if m.trained and r.zeros
-    ]
-    withhold = start.anywhere(poles) & ~waiting & (old.withheld < start.PATIENCE)
+    found = list(zip(markers, trackers, reports, cotangents, strict=True))
+    if settings.warmup_steps is None:
+        waiting = anywhere([r.too_few for r in reports if r.too_few is not None])
+    else:
+        waiting = steps < settings.warmup_steps
+    withhold = np.False_
+    if poles := [start.singular(r.zeros, c) for _, _, r, c in found if r.zeros]:
+        withhold = anywhere(poles) & ~waiting & (old.withheld < start.PATIENCE)
     silent = waiting | withhold
 
-    updated = {m.key: _update(m, t, r, c, scale, waiting) for m, t, r, c in steps}
-    tuner = _tune(old.tuner, markers, rates, reports)
+    updated = {m.key: _update(m, t, r, c, scale, waiting) for m, t, r, c in found}
+    tuner = _tune(shared.tuner, markers, rates, reports)
+    last_rates = _last_rates(markers, rates, tuner)
+    tuner = tuning.at_slowest(tuner, waiting & ~old.started)
+    failed = anywhere([report.failed for report in reports])
     new = old._replace(
         estimates=old.estimates.with_trackers(updated),
-        tuner=select(waiting & ~old.started, tuning.at_slowest(tuner), tuner),
-        last_rates=_last_rates(markers, rates, tuner),
-        unit=unit,
-        steps=optax.safe_increment(old.steps),
-        skipped=_count(old.skipped, start.anywhere([r.failed for r in reports])),
-        withheld=_count(old.withheld, withhold),
-        started=old.started | ~silent,
+        packed=pack(Shared(tuner, last_rates, unit)),
+        counters=count(old.counters, failed, withhold, ~silent),
     )
-    return output, jax.tree.map(lambda g: jnp.where(silent, 0, g), grads), new
+    return output, zeroed(silent, grads), new
 
 
 def _rates(
-    marker: Marker[Kind], settings: Settings, state: CompositionalState
-) -> Rates:
-    rate = settings.rate if marker.rate is None else marker.rate
-    fixed, coming = (at_step(rate, k) for k in (state.steps, _count(state.steps, True)))
-    adjoint = at_step(settings.adjoint_rate, state.steps)
-    tuned, fixed, adjoint = optax.tree.cast(
-        (state.tuner.current_rate, fixed, adjoint), marker.dtype
-    )
-    return Rates(tuned, fixed, adjoint, averaging=coming is None or coming < 1)
+    markers: Sequence[Marker[Kind]], settings: Settings, steps: Any, tuned: jax.Array
+) -> list[Rates]:
+    """Each marker's rates. Those that follow the transformation's are found once."""
+
+    def find(rate: Rate, dtype: Any) -> Rates:
+        fixed, adjoint = at_step(rate, steps), at_step(settings.adjoint_rate, steps)
+        averaging: Any = True
+        if fixed is not None:
+            averaging = at_step(rate, optax.safe_increment(steps)) < 1
+        return Rates(*optax.tree.cast((tuned, fixed, adjoint), dtype), averaging)
+
+    common = functools.cache(functools.partial(find, settings.rate))
+    return [
+        common(m.dtype) if m.rate is None else find(m.rate, m.dtype) for m in markers
+    ]
 
 
 def _scale(factor: jax.Array | None, unit: jax.Array, names: axes.Names) -> Any:
@@ -125,8 +130,9 @@ def _differentiate(
         output, reports = program.run(handler, given, params, batch, evaluate=stand_ins)
         loss, *aux = jax.tree.leaves(output)
         total = loss = axes.average_varying(jnp.asarray(loss), names)
-        for memory in jax.tree.leaves([report.memory for report in reports]):
-            total += (scale.astype(memory.dtype) * memory.sum()).astype(loss.dtype)
+        if terms := jax.tree.leaves([report.memory for report in reports]):
+            memory = sum((x.sum() if x.ndim else x for x in terms[1:]), terms[0].sum())
+            total += (scale.astype(memory.dtype) * memory).astype(loss.dtype)
         return total, (loss, aux, reports)
 
     probes = [
@@ -137,9 +143,7 @@ def _differentiate(
     derivatives, (loss, aux, reports) = gradient(params, probes)
     loss, (grads, cotangents) = axes.average((loss, derivatives), axes.unchecked(names))
     for report, cotangent in zip(reports, cotangents, strict=True):
-        if (
-            report.lead
-        ):  # The loss is affine in it, so this is its value at the estimate.
+        if report.lead:  # The loss is affine in it: this is its value at the estimate.
             loss += jnp.vdot(cotangent[0], report.lead[0]).astype(loss.dtype)
     output = jax.tree.unflatten(jax.tree.structure(program.output), [loss, *aux])
     return output, grads, reports, cotangents
@@ -178,17 +182,13 @@ def _tune(
         else np.zeros((math.prod(m.loops), tuning.ENTRIES), np.float32)
         for m in in_key_order(markers)
     ]
-    innovations = jnp.concatenate(rows)
-    return select(all_finite(innovations), tuning.update(tuner, innovations), tuner)
+    return tuning.update(tuner, jnp.concatenate(rows))
 
 
 def _last_rates(
     markers: Sequence[Marker[Kind]], rates: Sequence[Rates], tuner: tuning.Tuner
 ) -> jax.Array:
     fixed = [rates[m.index].fixed for m in in_key_order(markers)] or [None]
+    if all(x is None for x in fixed):
+        return jnp.broadcast_to(tuner.current_rate, len(fixed))
     return jnp.array([tuner.current_rate if x is None else x for x in fixed], "float32")
-
-
-def _count(counter: jax.Array, condition: Any) -> jax.Array:
-    """Adds 1 to an int32 counter where ``condition`` holds, without overflow."""
-    return jnp.where(condition, optax.safe_increment(counter), counter)

@@ -13,7 +13,7 @@ from jax import lax
 from compjax._jaxpr.marker import Marker
 from compjax._jaxpr.primitive import Observation, Parts
 from compjax._markers.kinds import Kind, all_finite, select
-from compjax._markers.reduction import pool_by_count
+from compjax._markers.pooling import pool
 from compjax._tracking import table_rate
 from compjax._tracking.average import with_derivative
 from compjax._tracking.counts import weigh
@@ -114,10 +114,9 @@ def _pool_duplicates(
         group = jnp.argmax(ids[:, None] == ids[None, :], 1)
     else:
         group = jnp.searchsorted(jnp.sort(ids), ids)
-    return pool_by_count(
+    return pool(
         kind,
-        statistic,
-        weight,
+        (statistic, weight),
         lambda x: jax.ops.segment_sum(x, group, len(ids))[group],
         lambda x: jax.ops.segment_max(x, group, len(ids))[group],
     )

@@ -34,8 +34,10 @@ class Report(NamedTuple):
         failed: Whether it ran, and that is not finite.
         innovations: Its vote on the rate.
         memory: A term for the loss, through which the old adjoint flows.
-        too_few: Whether the estimate rests on too few values to train with.
-        zeros: Which entries of the estimate have seen values, and are exactly 0.
+        too_few: Whether the estimate rests on too few values to train with, if the
+            gradient needs it.
+        zeros: Which entries of the estimate have seen values, and are exactly 0, if
+            the loss may have no derivative there.
         lead: The estimate less what the loss was given, if they differ.
     """
 
