@@ -3,6 +3,7 @@
 python -m benchmarks.scaling
 """
 
+import importlib
 import multiprocessing
 import resource
 import time
@@ -69,6 +70,7 @@ def time_sweep(sizes, batch_size, steps):
             optimizer, lambda key: initial(key, sizes), sample, data, **options
         ).params
 
+    importlib.import_module("xarray")  # No import is timed.
     jax.block_until_ready(single(0, LEARNING_RATES[0], data))
     loop = seconds(
         lambda: [single(s, r, data) for r in LEARNING_RATES for s in range(SEEDS)]

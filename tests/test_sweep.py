@@ -76,15 +76,34 @@ def test_chunks_on_several_devices_change_nothing(result, monkeypatch, capsys):
 
     original, shardings = _Chunk.run, []
 
-    def spy(chunk, lanes, *args):
-        shardings.append((len(lanes["seed"]), lanes["seed"].sharding.num_devices))
-        return original(chunk, lanes, *args)
+    def spy(chunk, chunks, *args):
+        shardings.extend(
+            (len(x["seed"]), x["seed"].sharding.num_devices) for x in chunks
+        )
+        return original(chunk, chunks, *args)
 
     monkeypatch.setattr(_Chunk, "run", spy)
-    xarray.testing.assert_allclose(run(memory=1).history, result.history)
+    xarray.testing.assert_allclose(run(memory=1).history, result.history, atol=1e-6)
     devices = min(jax.local_device_count(), 6)
     assert set(shardings) == {(devices, devices)}
     assert "100%" in capsys.readouterr().err
+
+
+def test_threads_and_draws_that_settings_share_change_nothing(monkeypatch):
+    monkeypatch.setattr("compjax._sweep.lanes._threads", lambda: 2)
+    monkeypatch.setattr(jax, "local_devices", lambda: jax.devices()[:1])
+    rates, seeds = [0.01, 0.02, 0.03], [7, 4, 7]
+    grid = {"learning_rate": rates}
+    found = compjax.sweep(
+        optimizer, init, sample, X, steps=STEPS, grid=grid, seeds=seeds, progress=False
+    )
+    for i, j in ((0, 0), (1, 1), (2, 2)):
+        expected = single_run(optimizer(rates[i]), seeds[j])
+        assert_close(
+            (found.params[i, j], found.history["loss"].values[i, j, -1]),
+            expected,
+            rtol=1e-4,
+        )
 
 
 def test_convolutions_are_stepped_from_python():

@@ -19,7 +19,7 @@ from compjax._tracking.estimator import LossFn, trace_loss
 type Step = Callable[[Kernel, Any, Any, Any], tuple[Any, Any]]
 """``step(kernel, constants, batch, sums) -> (sums, output)``."""
 
-_BYTES, _ARRAYS = 2**18, 64  # The most in one call, unless a single batch has more.
+_BYTES, _ARRAYS = 2**18, 32  # The most in one call, unless a single batch has more.
 
 
 class Total(NamedTuple):
@@ -27,6 +27,11 @@ class Total(NamedTuple):
 
     value: Parts
     weight: jax.Array
+
+
+def on_device[T](tree: T) -> T:
+    """A tree of JAX arrays. Others are copied, as a loader may reuse its buffers."""
+    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jnp.array(x), tree)
 
 
 def _nothing(marker: Marker[Kind]) -> Total:
@@ -79,7 +84,8 @@ class Kernel:
         """Takes the step on each batch. Returns the sums, and the last output."""
         if self.capacity == 1:
             return self.call(step, constants, *batches, sums)
-        padded = [*batches, *batches[-1:] * (self.capacity - len(batches))]
+        filler = on_device(batches[-1])
+        padded = [*batches, *[filler] * (self.capacity - len(batches))]
         return self._jitted(_loop, step)(constants, padded, len(batches), sums)
 
     def _jitted(self, function: Callable[..., Any], *steps: Step) -> Any:

@@ -11,11 +11,10 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
-from compjax._exact.kernel import Kernel, Step, Total
+from compjax._exact.kernel import Kernel, Step, Total, on_device
 from compjax._tracking.estimates import check_match
 from compjax._tracking.estimator import LossFn, check_params
 
@@ -64,12 +63,12 @@ class Passes:
         if not isinstance(loss_fn, Hashable) or not jax.tree_util.all_leaves([loss_fn]):
             loss_fn = functools.partial(loss_fn)  # It may change, so it is traced anew.
         self.loss_fn, self.has_aux, self.progress = loss_fn, has_aux, progress
-        self.params, self.batches = jax.tree.map(jnp.asarray, params), batches
+        self.params, self.batches = on_device(params), batches
         self.size = 0
         self._kernels = _kernels(loss_fn, has_aux).setdefault(_shapes(self.params), {})
         # The first pass starts here, and `each` continues it.
         rest = iter(batches)
-        self.sample = list(map(_kept, itertools.islice(rest, _SAMPLE)))
+        self.sample = list(map(on_device, itertools.islice(rest, _SAMPLE)))
         if not self.sample:
             raise ValueError("`batches` is empty. Pass at least one batch.")
         self._first_pass = itertools.chain(self.sample, rest)
@@ -99,13 +98,13 @@ class Passes:
             from tqdm.auto import tqdm
 
             batches = tqdm(batches, label, self.size or None, leave=False)
-        size = 0
+        size, listed = 0, isinstance(self.batches, list | tuple)
         for batch in batches:
             kernel = self.kernel(batch)
             if kernel not in self._met:
                 check_match(kernel.program.markers, self.first.program.markers)
                 self._met.add(kernel)
-            yield kernel, batch
+            yield kernel, batch if listed else _kept(batch)
             size += 1
         if self.size not in (0, size):
             raise ValueError(
@@ -117,11 +116,10 @@ class Passes:
     def fold(self, label: str, step: Step, constants: Any, sums: Any) -> Any:
         """One pass of a step. Returns the sums, and the last output."""
         for kernel, pairs in itertools.groupby(self.each(label), lambda pair: pair[0]):
-            batches = (x if kernel.capacity == 1 else _kept(x) for _, x in pairs)
-            for chunk in itertools.batched(batches, kernel.capacity):
-                sums, output = kernel.fold(step, constants, chunk, sums)
+            for chunk in itertools.batched((x for _, x in pairs), kernel.capacity):
                 # Waiting keeps batches from piling up in the device's queue.
-                jax.block_until_ready(jax.tree.leaves(sums)[0])
+                jax.block_until_ready(jax.tree.leaves(sums)[-1])
+                sums, output = kernel.fold(step, constants, chunk, sums)
         return sums, output
 
     def _forward(self, exact: list[Total]) -> tuple[Step, Any, Any]:

@@ -24,6 +24,9 @@ from compjax._jaxpr.body import inner_jaxprs
 WIDE = 4096
 """An array with more entries than this is never copied to lie beside others."""
 
+RUN_ONCE = {"xla_backend_optimization_level": 0}
+"""Compiler options for a program that takes longer to optimise than to run."""
+
 _together_p = core.Primitive("compjax_together")
 _together_p.multiple_results = True
 

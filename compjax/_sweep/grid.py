@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from compjax._jaxpr import steering
 from compjax._sweep.lanes import Experiment, run_lanes
 
 
@@ -121,6 +122,7 @@ def sweep(
 
     shape = tuple(map(len, axes.values()))
     programs = _programs(optimizer, axes)
+    keys = _keys(jnp.array(axes["seed"]))
     order, results = [], []
     with tqdm(
         total=math.prod(shape) * steps,
@@ -130,7 +132,7 @@ def sweep(
     ) as bar:
         for fixed, positions, lanes in programs:
             experiment = Experiment(
-                functools.partial(optimizer, **fixed), init, sample, metrics
+                functools.partial(optimizer, **fixed), init, sample, metrics, keys
             )
             results += run_lanes(experiment, lanes, data, stops, memory, bar.update)
             order += positions
@@ -146,6 +148,11 @@ def sweep(
         coords={**coordinates, "step": stops},
     )
     return Sweep(dataset, params)
+
+
+@jax.jit(compiler_options=steering.RUN_ONCE)
+def _keys(seeds: jax.Array) -> jax.Array:
+    return jax.vmap(lambda seed: jax.random.split(jax.random.key(seed)))(seeds)
 
 
 def _values(name: str, values: Any) -> list[Any]:
@@ -168,7 +175,7 @@ def _coordinate(values: list[Any]) -> np.ndarray:
 
 def _programs(
     optimizer: Callable[..., Any], axes: dict[str, list[Any]]
-) -> list[tuple[dict[str, Any], list[int], dict[str, jax.Array]]]:
+) -> list[tuple[dict[str, Any], list[int], dict[str, np.ndarray]]]:
     """Splits the grid by the values that `vmap` cannot carry.
 
     Returns:
@@ -186,7 +193,7 @@ def _programs(
         lane, fixed = {}, []
         for name, (index, value) in zip(axes, point, strict=True):
             if name in mapped and _is_number(value):
-                lane[name] = value if name == "seed" else float(value)
+                lane[name] = index if name == "seed" else float(value)
             else:
                 fixed.append((name, index))
         if point[-1][0] == 0:  # Bad values can raise only before they are traced.
@@ -201,8 +208,7 @@ def _programs(
         (
             {name: axes[name][index] for name, index in fixed},
             list(lanes),
-            # Stacked scalars stay weakly typed, as the floats of a single run are.
-            jax.tree.map(lambda *column: jnp.stack(column), *lanes.values()),
+            jax.tree.map(lambda *column: np.array(column), *lanes.values()),
         )
         for fixed, lanes in groups.items()
     ]

@@ -1,6 +1,10 @@
 """Runs the lanes of a sweep: vmapped, sharded, and in chunks that fit in memory."""
 
-from collections.abc import Callable, Mapping
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -9,39 +13,55 @@ import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from compjax._jaxpr import steering
 from compjax._tracking.state import find_state
 
 Lane = Mapping[str, Any]
-"""A run's seed and its vmapped hyper-parameters."""
+"""A run's vmapped hyper-parameters, and as ``"seed"`` the position of its seed."""
+
+_ZERO = np.int32(0)
 
 
 class Experiment(NamedTuple):
-    """One run of a sweep, as pure functions."""
+    """One run of a sweep, as pure functions.
+
+    Attributes:
+        keys: For each seed, a key for the parameters and one for the batches.
+        shared: Whether to draw once for each seed, as there are fewer than lanes.
+    """
 
     optimizer: Callable[..., optax.GradientTransformationExtraArgs]
     init: Callable[[jax.Array], Any]
     sample: Callable[[jax.Array, Any], Any]
     metrics: Callable[[Any, Any], Mapping[str, jax.Array]] | None
+    keys: jax.Array
+    shared: bool = False
 
-    def _setup(self, lane: Lane) -> tuple[Any, jax.Array]:
-        tx = self.optimizer(**{k: v for k, v in lane.items() if k != "seed"})
-        return tx, jax.random.split(jax.random.key(lane["seed"]))
+    def _tx(self, lane: Lane) -> optax.GradientTransformationExtraArgs:
+        weak = jnp.asarray(0.0)  # The floats of a single run widen nothing either.
+        setting = {k: weak.at[()].set(v) for k, v in lane.items() if k != "seed"}
+        return self.optimizer(**setting)
+
+    def _draw(self, lane: Lane, draw: Callable[[jax.Array], Any]) -> Any:
+        if self.shared:
+            return jax.tree.map(lambda x: x[lane["seed"]], jax.vmap(draw)(self.keys))
+        return draw(self.keys[lane["seed"]])
 
     def start(self, lane: Lane) -> Any:
         """The first parameters and optimiser state, with no weak types."""
-        tx, keys = self._setup(lane)
-        params = jax.tree.map(
-            lambda x: jnp.asarray(x, jnp.result_type(x)), self.init(keys[0])
-        )
-        return params, tx.init(params)
+        params = self._draw(lane, lambda keys: self.init(keys[0]))
+        params = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), params)
+        return params, self._tx(lane).init(params)
 
     def advance(self, lane: Lane, carry: Any, data: Any, first: Any, stop: Any) -> Any:
         """Takes the steps from ``first`` to ``stop``, or one if that is None."""
-        tx, keys = self._setup(lane)
+        tx = self._tx(lane)
 
         def step(index: jax.Array, carry: Any) -> Any:
             params, state = carry
-            batch = self.sample(jax.random.fold_in(keys[1], index), data)
+            batch = self._draw(
+                lane, lambda keys: self.sample(jax.random.fold_in(keys[1], index), data)
+            )
             updates, state = tx.update(None, state, params, batch=batch)
             return optax.apply_updates(params, updates), state
 
@@ -72,28 +92,31 @@ class _Chunk:
         self.size = -(-size // len(devices)) * len(devices)
         self.split = NamedSharding(mesh, PartitionSpec("lanes"))
         self.data = jax.device_put(data, NamedSharding(mesh, PartitionSpec()))
-        self.start = jax.jit(jax.vmap(experiment.start), out_shardings=self.split)
-        example = self.take(lanes, 0)
-        carry = self.start.eval_shape(example)
+        shared = len(experiment.keys) < self.size // len(devices)
+        experiment = experiment._replace(shared=shared)
 
-        advance = jax.vmap(experiment.advance, (0, 0, None, None, None))
-        advance = jax.jit(advance, out_shardings=self.split, donate_argnums=1)
-        lowered = advance.lower(example, carry, self.data, 0, 0)
-        # On a CPU, a convolution's gradient is many times slower inside a loop.
-        self.stepwise = (
-            devices[0].platform == "cpu"
-            and "stablehlo.convolution" in lowered.as_text()
-        )
-        if self.stepwise:
-            lowered = advance.lower(example, carry, self.data, 0, None)
-        self.advance = lowered.compile()
-        record = jax.jit(jax.vmap(experiment.record, (0, None)))
-        self.record = record.lower(carry, self.data).compile()
+        with ThreadPoolExecutor() as pool:  # The three programs compile side by side.
+            example = self.take(lanes, 0)
+            start = jax.jit(jax.vmap(experiment.start), out_shardings=self.split)
+            compiling = [pool.submit(start.lower(example).compile, steering.RUN_ONCE)]
+            carry = start.eval_shape(example)
+
+            advance = jax.vmap(experiment.advance, (0, 0, None, None, None))
+            advance = jax.jit(advance, out_shardings=self.split, donate_argnums=1)
+            traced = advance.trace(example, carry, self.data, _ZERO, _ZERO)
+            self.stepwise = steering.slow_in_a_loop(traced.jaxpr)
+            if self.stepwise:
+                traced = advance.trace(example, carry, self.data, _ZERO, None)
+            compiling.append(pool.submit(traced.lower().compile))
+
+            record = jax.jit(jax.vmap(experiment.record, (0, None)))
+            self.record = record.lower(carry, self.data).compile()
+            self.start, self.advance = (future.result() for future in compiling)
 
     def take(self, lanes: Lane, first: int) -> Lane:
         """The lanes from ``first`` on, with the last repeated to fill the chunk."""
         rows = np.arange(first, first + self.size)
-        columns = {name: x.at[rows].get(mode="clip") for name, x in lanes.items()}
+        columns = {name: x.take(rows, mode="clip") for name, x in lanes.items()}
         return jax.device_put(columns, self.split)
 
     def bytes_per_device(self) -> int:
@@ -104,21 +127,39 @@ class _Chunk:
             step.temp_size_in_bytes, record.temp_size_in_bytes
         )
 
-    def run(self, lanes: Lane, stops: np.ndarray, report: Callable[[int], Any]) -> Any:
-        """The history and the last parameters of each lane."""
-        carry, history, first = self.start(lanes), [], 0
-        for stop in stops.tolist():
-            if self.stepwise:
-                for index in range(first, stop):
-                    carry = self.advance(lanes, carry, self.data, index, None)
-            else:
-                carry = self.advance(lanes, carry, self.data, first, stop)
-            history.append(jax.device_get(self.record(carry, self.data)))
-            report(stop - first)
-            first = stop
-        return jax.tree.map(lambda *x: np.stack(x, 1), *history), jax.device_get(
-            carry[0]
-        )
+    def _continue(self, first: Any, stop: Any, lanes: Lane, carry: Any) -> Any:
+        if self.stepwise:
+            for index in np.arange(first, stop, dtype=np.int32):
+                carry = self.advance(lanes, carry, self.data, index, None)
+        else:
+            carry = self.advance(lanes, carry, self.data, first, stop)
+        return carry, jax.device_get(self.record(carry, self.data))
+
+    def run(
+        self, chunks: list[Lane], stops: np.ndarray, report: Callable[[int], Any]
+    ) -> Any:
+        """The history and the last parameters of each lane, with a thread a chunk."""
+        carries, history = [self.start(lanes) for lanes in chunks], []
+        with ThreadPoolExecutor(len(chunks)) as pool:
+            for first, stop in itertools.pairwise([_ZERO, *stops.astype(np.int32)]):
+                go = functools.partial(self._continue, first, stop)
+                pairs = list(pool.map(go, chunks, carries))
+                carries = [carry for carry, _ in pairs]
+                history.append(_joined(record for _, record in pairs))
+                report(int(stop - first))
+        params = _joined(carry[0] for carry in carries)
+        return jax.tree.map(lambda *x: np.stack(x, 1), *history), params
+
+
+def _joined(trees: Iterable[Any]) -> Any:
+    return jax.tree.map(lambda *x: np.concatenate(x), *trees)
+
+
+def _threads() -> int:
+    """How many chunks to run at once. One CPU device would leave its cores idle."""
+    if jax.default_backend() != "cpu" or jax.local_device_count() > 1:
+        return 1
+    return getattr(os, "process_cpu_count", os.cpu_count)() or 1
 
 
 def _free_memory() -> int:
@@ -138,20 +179,23 @@ def run_lanes(
     memory: int | None,
     report: Callable[[int], Any],
 ) -> list[Any]:
-    """For each chunk of lanes, their histories at ``stops`` and last parameters.
+    """For lanes that ran together, their histories at ``stops`` and last parameters.
 
     ``report`` is told of steps as they finish, summed over lanes.
     """
     count, budget = len(lanes["seed"]), memory or _free_memory() // 2
-    chunk = _Chunk(experiment, lanes, data, count)
+    threads = min(_threads(), count)
+    budget //= threads
+    chunk = _Chunk(experiment, lanes, data, -(-count // threads))
     if chunk.bytes_per_device() > budget:
         devices = chunk.split.num_devices
         each = max(chunk.size // devices * budget // chunk.bytes_per_device(), 1)
         chunk = _Chunk(experiment, lanes, data, each * devices)
 
-    def run(first: int) -> Any:
-        real = min(chunk.size, count - first)
-        result = chunk.run(chunk.take(lanes, first), stops, lambda n: report(n * real))
+    def run(firsts: tuple[int, ...]) -> Any:
+        real = min(chunk.size * len(firsts), count - firsts[0])
+        chunks = [chunk.take(lanes, first) for first in firsts]
+        result = chunk.run(chunks, stops, lambda steps: report(steps * real))
         return jax.tree.map(lambda x: x[:real], result)
 
-    return [run(first) for first in range(0, count, chunk.size)]
+    return list(map(run, itertools.batched(range(0, count, chunk.size), threads)))

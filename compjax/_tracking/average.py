@@ -147,7 +147,12 @@ class Average(NamedTuple):
         if marker.trained and not marker.smooth:
             zeros = tuple((x == 0) & spread(counts.age > 0, x) for x in value)
         report = Report(
-            change=(value, counts, blank, weights.adjoint_rate),
+            change=(
+                value,
+                counts,
+                blank,
+                None if memory is None else weights.adjoint_rate,
+            ),
             accepted=finite,
             failed=~finite,
             innovations=tuning.sample(innovations),
@@ -163,13 +168,20 @@ class Average(NamedTuple):
         self, marker: Marker[Kind], report: Report, cotangent: Parts, waiting: Any
     ) -> Self:
         value, counts, blank, adjoint_rate = report.change
-        fresh = map(jnp.divide, cotangent, marker.kind.per_unit(value))
-        adjoint = tuple(
-            jnp.where(jnp.isfinite(new) & ~waiting, lerp(old, new, adjoint_rate), old)
-            for old, new in zip(self.adjoint, fresh, strict=True)
+        value, counts, blank = select(
+            report.accepted,
+            (value, counts, blank),
+            (self.value, self.counts, self.blank),
         )
-        new = type(self)(value, adjoint, counts, blank)
-        return select(report.accepted, new, self)
+        adjoint = self.adjoint
+        if adjoint_rate is not None:
+            fresh = map(jnp.divide, cotangent, marker.kind.per_unit(value))
+            moving = report.accepted & ~waiting
+            adjoint = tuple(
+                jnp.where(jnp.isfinite(new) & moving, lerp(old, new, adjoint_rate), old)
+                for old, new in zip(adjoint, fresh, strict=True)
+            )
+        return type(self)(value, adjoint, counts, blank)
 
     def read(self, seen: Observation[jax.Array]) -> Parts:
         return self.value

@@ -71,6 +71,9 @@ class Estimate:
         """
         return self.marker.kind.present(self.parts)
 
+    def tree_flatten(self) -> Any:
+        return (self.packed,), self.marker
+
     def tree_flatten_with_keys(self) -> Any:
         key = jax.tree_util.DictKey(self.marker.label)
         return [(key, self.packed)], self.marker
@@ -112,14 +115,20 @@ class Estimates(tuple[Estimate, ...]):
         new = {k: Estimate(self[k].marker, pack(x)) for k, x in trackers.items()}
         return type(self)(self.by_key | new)
 
+    def tree_flatten(self) -> Any:
+        by_key = self.by_key
+        return [by_key[key] for key in sorted(by_key)], tuple(by_key)
+
     def tree_flatten_with_keys(self) -> Any:
-        keys = sorted(self.by_key)
-        return [(jax.tree_util.DictKey(k), self[k]) for k in keys], tuple(self.by_key)
+        children, keys = self.tree_flatten()
+        names = map(jax.tree_util.DictKey, sorted(keys))
+        return list(zip(names, children, strict=True)), keys
 
     @classmethod
     def tree_unflatten(cls, keys: Sequence[str], children: Iterable[Any]) -> Self:
-        found = dict(zip(sorted(keys), children, strict=True))
-        return cls({key: found[key] for key in keys})
+        by_key: dict[str, Any] = dict.fromkeys(keys)
+        by_key.update(zip(sorted(keys), children, strict=True))
+        return cls(by_key)
 
 
 @functools.cache
