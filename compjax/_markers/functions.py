@@ -158,17 +158,9 @@ def standardize(
         >>> print(compjax.standardize(jnp.array([7.0, 9.0]), axis=0, epsilon=0))
         [-1.  1.]
     """
-    statistics = moments(
-        x,
-        axis,
-        where=where,
-        epsilon=epsilon,
-        name=name,
-        rate=rate,
-        axis_name=axis_name,
-        index=index,
-        size=size,
-    )
+    kind = Moments(epsilon)
+    marker = Marker(kind, name, rate, size, names(axis_name), smooth=kind.epsilon > 0)
+    statistics, _ = reduce(marker, x, axis, where, ids=index)
     axes = averaged_axes(axis, jnp.ndim(x))
     return normalize(x, axes, statistics, float(epsilon), where).astype(inexact(x))
 

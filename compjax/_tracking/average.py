@@ -144,7 +144,7 @@ class Average(NamedTuple):
         finite, too_few, zeros = all_finite(value), None, None
         if marker.nested:
             too_few = start.too_few(counts) & rates.averaging & finite
-        if marker.trained and not marker.smooth:
+        if marker.trained:
             zeros = tuple((x == 0) & spread(counts.age > 0, x) for x in value)
         report = Report(
             change=(
@@ -168,19 +168,16 @@ class Average(NamedTuple):
         self, marker: Marker[Kind], report: Report, cotangent: Parts, waiting: Any
     ) -> Self:
         value, counts, blank, adjoint_rate = report.change
-        value, counts, blank = select(
-            report.accepted,
-            (value, counts, blank),
-            (self.value, self.counts, self.blank),
-        )
         adjoint = self.adjoint
         if adjoint_rate is not None:
-            fresh = map(jnp.divide, cotangent, marker.kind.per_unit(value))
+            fresh = together([*map(jnp.divide, cotangent, marker.kind.per_unit(value))])
             moving = report.accepted & ~waiting
             adjoint = tuple(
                 jnp.where(jnp.isfinite(new) & moving, lerp(old, new, adjoint_rate), old)
                 for old, new in zip(adjoint, fresh, strict=True)
             )
+        new, old = (value, counts, blank), (self.value, self.counts, self.blank)
+        value, counts, blank = select(report.accepted, new, old)
         return type(self)(value, adjoint, counts, blank)
 
     def read(self, seen: Observation[jax.Array]) -> Parts:

@@ -53,16 +53,10 @@ def step(
         program, trackers, rates, scale, settings.axes, params, batch
     )
 
-    found = list(zip(markers, trackers, reports, cotangents, strict=True))
-    if settings.warmup_steps is None:
-        waiting = anywhere([r.too_few for r in reports if r.too_few is not None])
-    else:
-        waiting = steps < settings.warmup_steps
-    withhold = np.False_
-    if poles := [start.singular(r.zeros, c) for _, _, r, c in found if r.zeros]:
-        withhold = anywhere(poles) & ~waiting & (old.withheld < start.PATIENCE)
+    waiting, withhold = _silence(markers, reports, cotangents, settings, old)
     silent = waiting | withhold
 
+    found = zip(markers, trackers, reports, cotangents, strict=True)
     updated = {m.key: _update(m, t, r, c, scale, waiting) for m, t, r, c in found}
     tuner = _tune(shared.tuner, markers, rates, reports)
     last_rates = _last_rates(markers, rates, tuner)
@@ -147,6 +141,30 @@ def _differentiate(
             loss += jnp.vdot(cotangent[0], report.lead[0]).astype(loss.dtype)
     output = jax.tree.unflatten(jax.tree.structure(program.output), [loss, *aux])
     return output, grads, reports, cotangents
+
+
+def _silence(
+    markers: Sequence[Marker[Kind]],
+    reports: Sequence[Report],
+    cotangents: Sequence[Parts],
+    settings: Settings,
+    old: CompositionalState,
+) -> tuple[Any, Any]:
+    """Whether the estimates are still awaited, and whether to withhold the gradient."""
+    automatic = settings.warmup_steps is None
+    if automatic:
+        waiting = anywhere([r.too_few for r in reports if r.too_few is not None])
+    else:
+        waiting = old.steps < settings.warmup_steps
+    # The wait covers a normalisation. So no layer's update awaits the whole pass back.
+    poles = [
+        start.singular(report.zeros, cotangent)
+        for marker, report, cotangent in zip(markers, reports, cotangents, strict=True)
+        if report.zeros and not (marker.smooth and automatic)
+    ]
+    if not poles:
+        return waiting, np.False_
+    return waiting, anywhere(poles) & ~waiting & (old.withheld < start.PATIENCE)
 
 
 def _update(

@@ -36,8 +36,8 @@ class Report(NamedTuple):
         memory: A term for the loss, through which the old adjoint flows.
         too_few: Whether the estimate rests on too few values to train with, if the
             gradient needs it.
-        zeros: Which entries of the estimate have seen values, and are exactly 0, if
-            the loss may have no derivative there.
+        zeros: Which entries of the estimate have seen values, and are exactly 0, if it
+            depends on the parameters.
         lead: The estimate less what the loss was given, if they differ.
     """
 
