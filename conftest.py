@@ -11,6 +11,8 @@ import compjax
 jax.config.update("jax_num_cpu_devices", 4)
 # Most of the time goes on compiling programs that are too small to gain from it.
 jax.config.update("jax_disable_most_optimizations", True)
+# A GPU would otherwise multiply float32 matrices with 10 bits of mantissa.
+jax.config.update("jax_default_matmul_precision", "highest")
 
 # These modules have no doctests, and need frameworks that may be missing.
 collect_ignore = ["compjax/equinox.py", "compjax/linen.py", "compjax/nnx.py"]

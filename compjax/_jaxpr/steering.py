@@ -64,6 +64,15 @@ mlir.register_lowering(_together_p, lambda _, *arrays: arrays)
 mlir.register_lowering(_together_p, mlir.lower_fun(_joined), platform="cpu")
 
 
+def finished[T](tree: T) -> T:
+    """`together`, and on any device what reads the tree computes none of it again.
+
+    A GPU would redo a layer's cotangent where it writes the state, and so copy the
+    layer's scale before it updates that: 42 more launches in ResNet-50.
+    """
+    return lax.optimization_barrier(together(tree))
+
+
 def sums(*arrays: jax.Array) -> Sequence[jax.Array]:
     """The sums along the last axis of small arrays of one shape, in one kernel."""
     arrays = tuple(lax.convert_element_type(x, np.float32) for x in arrays)

@@ -12,7 +12,7 @@ from jax import lax
 
 from compjax._jaxpr.marker import Marker
 from compjax._jaxpr.primitive import Observation, Parts
-from compjax._jaxpr.steering import together
+from compjax._jaxpr.steering import finished, together
 from compjax._markers.kinds import Kind, all_finite, lerp, select, spread
 from compjax._tracking import rate as tuning
 from compjax._tracking import start
@@ -170,7 +170,7 @@ class Average(NamedTuple):
         value, counts, blank, adjoint_rate = report.change
         adjoint = self.adjoint
         if adjoint_rate is not None:
-            fresh = together([*map(jnp.divide, cotangent, marker.kind.per_unit(value))])
+            fresh = finished([*map(jnp.divide, cotangent, marker.kind.per_unit(value))])
             moving = report.accepted & ~waiting
             adjoint = tuple(
                 jnp.where(jnp.isfinite(new) & moving, lerp(old, new, adjoint_rate), old)
