@@ -25,10 +25,14 @@ def spread(weight: Any, like: jax.Array) -> Any:
 
 
 def where(condition: Any, chosen: Any, other: Any) -> Any:
-    """`jnp.where`, which costs nothing if the condition is known while tracing."""
+    """`jnp.where` with no call for XLA to inline, and none at all on a Python bool."""
     if isinstance(condition, bool | np.bool):
         return chosen if condition else other
-    return jnp.where(condition, chosen, other)
+    dtype = jnp.result_type(chosen, other)
+    values = [lax.convert_element_type(x, dtype) for x in (chosen, other)]
+    if jnp.ndim(condition):
+        return lax.select(*jnp.broadcast_arrays(condition, *values))
+    return lax.select(condition, *jnp.broadcast_arrays(*values))
 
 
 def lerp(old: jax.Array, new: Any, gain: jax.Array | float) -> jax.Array:

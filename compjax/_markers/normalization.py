@@ -13,7 +13,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from compjax._jaxpr.axes import names
 from compjax._jaxpr.marker import Marker
 from compjax._jaxpr.primitive import Parts
-from compjax._markers.kinds import Moments, spread
+from compjax._markers.kinds import Moments, select, spread
 from compjax._markers.reduction import as_mask, reduce, widen
 
 exact_statistics = jax.make_user_context(False)
@@ -90,7 +90,7 @@ def _advance(step, mean, variance, momentum, dtype, valid):
 
     def average(old: jax.Array, new: jax.Array) -> jax.Array:
         new = new.astype(dtype if jnp.iscomplexobj(new) else jnp.finfo(dtype).dtype)
-        return jnp.where(valid, momentum * old + (1 - momentum) * new, old)
+        return select(valid, momentum * old + (1 - momentum) * new, old)
 
     return average(mean, step.mean), average(variance, step.variance)
 

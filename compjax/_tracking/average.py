@@ -13,7 +13,7 @@ from jax import lax
 from compjax._jaxpr.marker import Marker
 from compjax._jaxpr.primitive import Observation, Parts
 from compjax._jaxpr.steering import finished, together
-from compjax._markers.kinds import Kind, all_finite, lerp, select, spread
+from compjax._markers.kinds import Kind, all_finite, lerp, select, spread, where
 from compjax._tracking import rate as tuning
 from compjax._tracking import start
 from compjax._tracking.counts import Counts
@@ -86,7 +86,7 @@ class Average(NamedTuple):
             gain=gain,
             adjoint_rate=jnp.maximum(adjoint_rate, start.adjoint_floor(counts)),
             importance=counts.importance(seen.weight),
-            speed=jnp.where(votes, 1 / rate, 0),
+            speed=where(votes, 1 / rate, 0),
         )
         return counts, blank, weights
 
@@ -173,7 +173,7 @@ class Average(NamedTuple):
             fresh = finished([*map(jnp.divide, cotangent, marker.kind.per_unit(value))])
             moving = report.accepted & ~waiting
             adjoint = tuple(
-                jnp.where(jnp.isfinite(new) & moving, lerp(old, new, adjoint_rate), old)
+                where(jnp.isfinite(new) & moving, lerp(old, new, adjoint_rate), old)
                 for old, new in zip(adjoint, fresh, strict=True)
             )
         new, old = (value, counts, blank), (self.value, self.counts, self.blank)

@@ -41,7 +41,7 @@ class Counts(NamedTuple):
         """The counts after a batch of ``weight`` values, its rate, and its gain."""
         rate, mass, gain = weigh(self.age, self.mass, weight, rate)
         departure = weight - mass
-        ended = jnp.where(departure * self.run < 0, self.run, 0)
+        ended = where(departure * self.run < 0, self.run, 0)
         counts = self._replace(
             age=where(weight > 0, self.age + 1, self.age + jnp.sign(self.age)),
             mass=mass,

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from compjax._jaxpr.steering import sums
-from compjax._markers.kinds import divide, lerp, select
+from compjax._markers.kinds import divide, lerp, select, where
 
 ENTRIES = 16
 """How many entries of a marker vote. More would cost time, and tell little more."""
@@ -77,7 +77,7 @@ def update(state: Tuner, innovations: jax.Array) -> Tuner:
     rate, age = state.current_rate, state.age + 1
     limit, faults = OUTLIER * state.rms, ~jnp.isfinite(innovations)
     wild = (abs(innovations) > OUTLIER * limit) & (limit > 0)
-    innovations = jnp.where(wild, jnp.sign(innovations) * limit, innovations)
+    innovations = where(wild, jnp.sign(innovations) * limit, innovations)
     gain = jnp.maximum(jnp.minimum(rate, RMS_RATE), 1 / age)
     top = jnp.maximum(state.rms, abs(innovations))  # Squares could overflow.
     squares = (jnp.square(divide(x, top)) for x in (state.rms, innovations))
@@ -87,7 +87,7 @@ def update(state: Tuner, innovations: jax.Array) -> Tuner:
     agreement, votes, faults = sums(agreement, rms > 0, faults)
     by_marker = jnp.clip(GAIN * divide(agreement, votes), -STRIDE, STRIDE)
     change, voters, faults = sums(by_marker, votes > 0, faults)
-    wish = jnp.where(voters > 0, rate * jnp.exp(divide(change, voters)), 0)
+    wish = where(voters > 0, rate * jnp.exp(divide(change, voters)), 0)
     new = Tuner(
         current_rate=jnp.clip(wish, 1 / (age + 1), 1),
         age=age,
@@ -97,7 +97,7 @@ def update(state: Tuner, innovations: jax.Array) -> Tuner:
     return select(faults == 0, new, state)
 
 
-def at_slowest(state: Tuner, where: Any) -> Tuner:
-    """The state with the rate that weighs all its steps alike, ``where`` asked."""
-    slowest = jnp.where(where, 1 / (state.age + 1), state.current_rate)
+def at_slowest(state: Tuner, condition: Any) -> Tuner:
+    """The state with the rate that weighs all its steps alike, on a ``condition``."""
+    slowest = where(condition, 1 / (state.age + 1), state.current_rate)
     return state._replace(current_rate=slowest)
