@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 
 PEER = $(VENV)-libauc
 
-.PHONY: demo test lint accuracy bench defaults harm normalization libauc test-libauc
+.PHONY: demo test lint accelerator accuracy bench defaults harm normalization libauc test-libauc
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m examples.demo
@@ -18,7 +18,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-accuracy defaults harm normalization: $(VENV)/.benchmarks
+accelerator accuracy defaults harm normalization: $(VENV)/.benchmarks
 	$(BIN)/python -m benchmarks.$@
 
 bench: $(VENV)/.benchmarks

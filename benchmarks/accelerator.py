@@ -40,9 +40,10 @@ def main():
     print("|---" * 6 + "|")
     for name, (plain, ours) in zip(cases, pairs, strict=True):
         seconds, ratio = timing.race(plain, ours, least=17)
+        memory = ours.memory / plain.memory
         print(
-            f"| {name} | {timing.duration(seconds)} | {ratio:.2f} "
-            f"| {ours.memory / plain.memory:.2f} | {kernels(plain)} | {kernels(ours)} |",
+            f"| {name} | {timing.duration(seconds)} | {ratio:.2f} | {memory:.2f} "
+            f"| {kernels(plain)} | {kernels(ours)} |",
             flush=True,
         )
 

@@ -16,6 +16,12 @@ STANDARD_X = np.array([-1.069045, -0.534522, 0.0, 1.603567])
 assert_close = functools.partial(chex.assert_trees_all_close, rtol=1e-5, atol=1e-6)
 
 
+# The code generator of conftest.py copies a scan's stacked outputs at every step.
+long_jit = functools.partial(
+    jax.jit, compiler_options={"xla_backend_extra_options": ""}
+)
+
+
 def one_over_k(step):
     """The rate that makes each estimate the plain average of all that it saw."""
     return 1 / (step + 1.0)
@@ -44,8 +50,8 @@ def rate_of(state):
     return float(compjax.summary(state).splitlines()[1].split()[-1])
 
 
-def replay(loss, params, batches, state=None, **options):
-    """Each step's value and gradient at fixed parameters, and the last state."""
+def _replayer(loss, params, batches, state=None, **options):
+    """A scan over batches at fixed parameters, and its first state."""
     estimator = compjax.gradient_estimator(loss, **options)
 
     def step(state, batch):
@@ -54,9 +60,15 @@ def replay(loss, params, batches, state=None, **options):
 
     if state is None:
         state = estimator.init(params, pick(batches, 0))
-    state, (losses, grads) = jax.jit(functools.partial(jax.lax.scan, step))(
-        state, batches
-    )
+    return functools.partial(jax.lax.scan, step), state
+
+
+def replay(loss, params, batches, state=None, **options):
+    """Each step's value and gradient at fixed parameters, and the last state."""
+    scan, state = _replayer(loss, params, batches, state, **options)
+    copied = len(jax.tree.leaves(batches)[0]) ** 2 * optax.tree.size(params)
+    jit = long_jit if copied > 1e7 else jax.jit
+    state, (losses, grads) = jit(scan)(state, batches)
     return losses, grads, state
 
 
@@ -68,11 +80,15 @@ def repeat(batches, passes):
 
 def settle(loss, params, batches, passes=4000, rate=one_over_k, **options):
     """After many passes: the last value, the last pass's gradient, and the state."""
-    length = len(jax.tree.leaves(batches)[0])
-    losses, grads, state = replay(
-        loss, params, repeat(batches, passes), rate=rate, **options
-    )
-    return pick(losses, -1), jax.tree.map(lambda g: g[-length:].mean(0), grads), state
+    scan, state = _replayer(loss, params, batches, rate=rate, **options)
+
+    @jax.jit
+    def run(state, batches):
+        start = state, optax.tree.zeros_like(jax.eval_shape(scan, state, batches)[1])
+        return jax.lax.fori_loop(0, passes, lambda _, x: scan(x[0], batches), start)
+
+    state, (losses, grads) = run(state, batches)
+    return pick(losses, -1), jax.tree.map(lambda g: g.mean(0), grads), state
 
 
 def assert_settles(loss, params, data, size, tolerance=1e-2, **options):

@@ -161,6 +161,20 @@ def test_unequal_shards_count_by_their_values(last, expected):
     assert_close((values(state), grads), ([expected], 2 * expected[1]))
 
 
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(
+    "spec",
+    [("rows",), (("rows", "model"),), ("rows", "model"), (None, "rows", "model")],
+)
+def test_moments_on_a_mesh_with_two_axes(kind, spec):
+    devices, x = jax.devices("cpu"), 1e4 + normal(0, 4, 6, 2)
+    mesh = jax.make_mesh((2, 2), ("rows", "model"), (kind,) * 2, devices=devices)
+    with jax.set_mesh(mesh):
+        found = compjax.moments(put(x, mesh, *spec), (0, 1))
+    exact = np.asarray(x, float)
+    assert_close(found, (exact.mean((0, 1)), exact.var((0, 1))), rtol=1e-3)
+
+
 def test_a_function_that_was_traced_without_the_axis_is_pooled_with_it():
     inner = jax.jit(jax.checkpoint(lambda x: jax.lax.map(compjax.mean, x[None])[0]))
     x = jnp.array([[1.0, 2.0], [3.0, 6.0]])
@@ -256,6 +270,5 @@ def test_full_norm_is_synchronised_batch_norm_with_no_more_collectives(axis_name
     ours, args = network_step("FullNorm", axis_name)
     theirs, their_args = network_step("centred", axis_name)
     assert_close(ours(*args), theirs(*their_args), atol=1e-5)
-    assert 0 < collectives(ours) <= collectives(theirs)
-    # Flax's default variance, which can cancel, saves one all-reduce in each layer.
-    assert collectives(ours) <= collectives(network_step("fast", axis_name)[0]) + 3
+    # Flax's default variance, which can cancel, takes as few.
+    assert 0 < collectives(ours) <= collectives(network_step("fast", axis_name)[0])

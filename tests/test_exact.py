@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import compjax
+from compjax._exact.kernel import Kernel
 from tests.helpers import (
     X,
     assert_close,
@@ -134,6 +135,35 @@ def test_many_batches_with_a_large_offset():
     x = 1e4 + np.random.default_rng(0).normal(size=2000).astype("float32")
     found = compjax.evaluate(lambda w, x: compjax.moments(x)[1], 1.0, x.reshape(-1, 4))
     assert_close(found, x.astype(float).var(), rtol=1e-3)
+
+
+def test_small_batches_share_calls_though_the_loader_reuses_its_buffer(monkeypatch):
+    x, calls, fold = np.array(normal(0, 283)) * 3, [], Kernel.fold
+    monkeypatch.setattr(Kernel, "fold", lambda *args: calls.append(1) or fold(*args))
+
+    class Reusing:
+        def __iter__(self):
+            buffer = np.empty(4, np.float32)
+            for rows in np.split(x, range(4, len(x), 4)):
+                buffer[: len(rows)] = rows
+                yield buffer[: len(rows)]
+
+    def loss(w, x):
+        return variance(w, x), compjax.mean(x)
+
+    found = compjax.exact_value_and_grad(
+        loss, 1.0, Reusing(), has_aux=True, check=False
+    )
+    assert_close(found, ((x.var(), x.mean()), 2 * x.var()), atol=1e-5)
+    assert len(calls) < 10
+
+
+def test_convolutions_take_a_batch_at_a_time():
+    def loss(kernel, x):
+        return compjax.moments(jax.lax.conv(x, kernel, (1,), "SAME"))[1]
+
+    data = normal(0, 6, 1, 5)
+    assert_exact(loss, normal(1, 1, 1, 3), Loader(data, [2, 2, 2]), data)
 
 
 def test_memory_does_not_grow_with_the_data():

@@ -10,7 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import compjax
-from tests.helpers import X, assert_close, normal, one_over_k, replay, squared_gap
+from tests.helpers import (
+    X,
+    assert_close,
+    normal,
+    one_over_k,
+    replay,
+    settle,
+    squared_gap,
+)
 
 W = jnp.array([1.0, -0.5])
 
@@ -85,8 +93,7 @@ def run(batches):
 
 @jax.jit
 def settled(batches):
-    passes = jax.tree.map(lambda x: jnp.tile(x, (3000,) + (1,) * (x.ndim - 1)), batches)
-    return replay(loss, W, passes, rate=one_over_k)[1][-4:].mean(0)
+    return settle(loss, W, batches, 3000)[1]
 
 
 @settings(max_examples=10)

@@ -263,6 +263,13 @@ def test_freezing_a_layer_keeps_the_other_layers_estimates():
     )
 
 
+def test_a_vmapped_state_restores_into_shapes_alone():
+    loss = loss_of(["tail", "spread"])
+    saved = jax.vmap(lambda w: replay(loss, w, BATCHES)[2])(X)
+    like = jax.eval_shape(jax.vmap(lambda _: fresh(loss)), X)
+    chex.assert_trees_all_equal(compjax.restore(jax.device_get(saved), like), saved)
+
+
 def test_several_states_are_matched_by_their_paths():
     loss = loss_of(["small"])
     saved = {key: replay(loss, w, BATCHES)[2] for key, w in [("a", 1.0), ("b", 2.0)]}

@@ -222,6 +222,15 @@ def test_a_cotangent_free_of_the_batch_is_not_averaged(loss):
     assert_close(grads, 2 * (np.cumsum(X) / np.arange(1, 5) - 6) * X)
 
 
+def test_a_first_row_that_normalises_to_zero_is_survived_with_no_wait():
+    def loss(w, x):
+        return jnp.linalg.norm(compjax.standardize(w * x, 0))
+
+    _, grads, state = replay(loss, 1.0, split(X, 1), warmup_steps=0)
+    assert np.isfinite(grads).all()
+    assert state.withheld == 1
+
+
 def test_counters_pass_the_float32_limit_and_never_wrap():
     _, _, state = replay(squared_gap, 1.0, split(X, 1))
     shared = state.shared

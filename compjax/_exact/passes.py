@@ -23,7 +23,7 @@ _SAMPLE = 4
 
 @functools.lru_cache(maxsize=8)
 def _kernels(loss_fn: LossFn, has_aux: bool) -> dict[Any, dict[Any, Kernel]]:
-    """A loss's kernels by the shapes of its arguments, so that many calls compile once."""
+    """A loss's kernels by the shapes of its arguments, so that calls share them."""
     return {}
 
 

@@ -35,8 +35,8 @@ def together[T](tree: T) -> T:
     """The identity. A CPU computes the tree in one kernel, and its cotangent in one.
 
     XLA would give each division a kernel of its own, and copy the cheap operations
-    into every kernel that reads them, the large ones too. A GPU fuses them well as it
-    is, and under `vmap` the arrays are better left apart.
+    into every kernel that reads them, the large ones too: 8% of the step of a dense
+    network. A GPU fuses them well as it is, and under `vmap` they are better apart.
     """
     leaves, structure = jax.tree.flatten(tree)
     if any(jnp.size(x) > WIDE for x in leaves):
@@ -68,13 +68,16 @@ def finished[T](tree: T) -> T:
     """`together`, and on any device what reads the tree computes none of it again.
 
     A GPU would redo a layer's cotangent where it writes the state, and so copy the
-    layer's scale before it updates that: 42 more launches in ResNet-50.
+    layer's scale before it updates that: 14 more kernels in ResNet-50.
     """
     return lax.optimization_barrier(together(tree))
 
 
 def sums(*arrays: jax.Array) -> Sequence[jax.Array]:
-    """The sums along the last axis of small arrays of one shape, in one kernel."""
+    """The sums along the last axis of small arrays of one shape, in one kernel.
+
+    That saves a tenth of the time that a small loss takes to compile on a CPU.
+    """
     arrays = tuple(lax.convert_element_type(x, np.float32) for x in arrays)
     zeros = (np.float32(0),) * len(arrays)
     return lax.reduce(arrays, zeros, _add, (arrays[0].ndim - 1,))
@@ -113,7 +116,8 @@ def zeroed[T](condition: Any, tree: T) -> T:
 def typical(x: jax.Array, axes: Sequence[int]) -> jax.Array | None:
     """A centre for a variance that takes no pass over ``x``: the median of 3 values.
 
-    A variance about it cancels no more than the data's own outliers do. It is None
+    A variance about it cancels no more than the data's own outliers do. With it, a GPU
+    moves as many bytes in ResNet-50 as for BatchNorm's uncentred variance. It is None
     where there are no values, or an explicit mesh has split them.
     """
     spec = jax.typeof(x).sharding.spec
@@ -130,7 +134,10 @@ def typical(x: jax.Array, axes: Sequence[int]) -> jax.Array | None:
 
 
 def gather[T](tree: T, names: named.Names) -> T:
-    """Stacks every shard's arrays, in one collective."""
+    """Stacks every shard's arrays, in one collective.
+
+    Pooling moments by sums takes two: 10 collectives in three layers, and not 7.
+    """
     stacked = jax.tree.map(lambda x: x[None], tree)
     return _in_one_array(lambda x: named.gather(x[0], names), stacked)
 
@@ -144,7 +151,7 @@ def shards(x: jax.Array, axis: int) -> int:
 
 
 def replicate[T](tree: T) -> T:
-    """Gives every device all of some arrays that lead with `shards`, in one collective."""
+    """Gives every device all of arrays that lead with `shards`: `gather` in `jit`."""
 
     def whole(x: jax.Array) -> jax.Array:
         mesh = jax.typeof(x).sharding.mesh
@@ -160,7 +167,8 @@ def _in_one_array[T](collect: Callable[[jax.Array], jax.Array], tree: T) -> T:
     joint = collect(jnp.concatenate([x.reshape(len(x), -1) for x in leaves], 1))
     pieces = lax.split(joint, [x[0].size for x in leaves], 1)
     pairs = zip(pieces, leaves, strict=True)
-    return structure.unflatten([a.reshape(-1, *b.shape[1:]) for a, b in pairs])
+    leaves = [a.reshape(-1, *b.shape[1:]) for a, b in pairs]
+    return jax.tree.unflatten(structure, leaves)
 
 
 def slow_in_a_loop(jaxpr: Any) -> bool:

@@ -123,7 +123,7 @@ class Kind:
     def feedback(
         self, rates: list[Any], shares: Parts, estimate: Parts, gain: jax.Array
     ) -> list[Any]:
-        """The weights, at most ``rates``, at which a batch's cotangents flow into it."""
+        """The weights, at most ``rates``, at which cotangents flow into a batch."""
         return rates
 
     def errors(self, deviations: jax.Array) -> jax.Array:

@@ -32,8 +32,8 @@ def normalize(
 ) -> jax.Array:
     """Returns ``(x - mean) / sqrt(variance + epsilon) * scale + bias``.
 
-    The statistics and the weights lack ``axes``. ``x`` is first centred on a constant. The
-    mean's derivative joins the bias, so that the two share one reduction.
+    The statistics and the weights lack ``axes``. ``x`` is centred on a constant, and
+    the mean's derivative joins the bias, so that the two share one reduction.
     """
     mean, variance = moments
     centre = lax.stop_gradient(mean)
@@ -55,19 +55,21 @@ class Normalized(NamedTuple):
         output: The normalised input, in at least float32.
         mean: Each feature's mean, which a compjax transformation tracks.
         variance: The same for the variance.
-        count: With a mask, the number of values that it selected.
+        selected: With a mask, the number of values that it selected.
     """
 
     output: jax.Array
     mean: jax.Array
     variance: jax.Array
-    count: jax.Array | None
+    selected: jax.Array | None
 
     @property
     def valid(self) -> jax.Array:
         """Which features had values selected, and finite statistics."""
         finite = jnp.isfinite(self.variance)
-        return finite if self.count is None else finite & spread(self.count > 0, finite)
+        if self.selected is None:
+            return finite
+        return finite & spread(self.selected > 0, finite)
 
     def running(
         self,
@@ -77,22 +79,25 @@ class Normalized(NamedTuple):
         dtype: Any,
         valid: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array]:
-        """Advances BatchNorm's running averages, by statistics cast to ``dtype``."""
+        """Advances BatchNorm's running averages, by statistics cast to ``dtype``.
+
+        Only the ``valid`` features move: by default, those of the property.
+        """
         momentum = 0.0 if exact_statistics.value else momentum
-        return _advance(
-            self._replace(output=None), mean, variance, momentum, dtype, valid
-        )
+        return _advance(self, (mean, variance), momentum, dtype, valid)
 
 
 @functools.partial(jax.jit, static_argnames=["dtype"])
-def _advance(step, mean, variance, momentum, dtype, valid):
+def _advance(
+    step: Normalized, old: Parts, momentum: ArrayLike, dtype: Any, valid: Any
+) -> tuple[jax.Array, jax.Array]:
     valid = step.valid if valid is None else valid
 
     def average(old: jax.Array, new: jax.Array) -> jax.Array:
         new = new.astype(dtype if jnp.iscomplexobj(new) else jnp.finfo(dtype).dtype)
         return select(valid, momentum * old + (1 - momentum) * new, old)
 
-    return average(mean, step.mean), average(variance, step.variance)
+    return average(old[0], step.mean), average(old[1], step.variance)
 
 
 def full_norm(

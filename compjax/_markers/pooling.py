@@ -19,7 +19,7 @@ type Counted = tuple[Parts, Any]
 def pool(
     kind: Kind, seen: Counted, add: Reduction, largest: Reduction, number: int = 0
 ) -> Counted:
-    """Combines statistics, given reductions across them, and with no mask their number."""
+    """Combines statistics by reductions across them. With no mask, give ``number``."""
     statistic, weight = seen
     if weight is None:
         equal = Values(lambda x, _: x, lambda x: add(x) / number, largest)

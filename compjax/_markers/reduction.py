@@ -68,7 +68,7 @@ def as_mask(where: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
 
 
 def _narrow_mask(where: ArrayLike, shape: Shape, axes: tuple[int, ...]) -> jax.Array:
-    """``where``, at size 1 along the statistic's last axes if it does not vary there."""
+    """``where``, at size 1 along the statistic's last axes if it is constant there."""
     own = (1,) * (len(shape) - jnp.ndim(where)) + jnp.shape(where)
     last = max((i for i, n in enumerate(own) if n != 1 and i not in axes), default=-1)
     cut = (slice(None if i <= last or i in axes else 1) for i in range(len(shape)))

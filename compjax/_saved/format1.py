@@ -108,7 +108,7 @@ def _read(saved: Plain, markers: Sequence[Marker[Kind]]) -> Iterator[tuple[Any, 
         arrays, shape = jax.tree.leaves(estimate), marker.shapes[0]
         if marker.size is not None:
             _check(bool(tables), "no table", f"the {marker}")
-            fields = {name: _array(x) for name, x in tables.pop(0).items()}
+            fields: Any = {name: _array(x) for name, x in tables.pop(0).items()}
             yield Table(tuple(arrays), **fields), fields["current_rate"].max()
             continue
         lanes, parts = shape[: len(marker.loops) + marker.lanes], len(marker.parts)
@@ -140,7 +140,8 @@ def _read(saved: Plain, markers: Sequence[Marker[Kind]]) -> Iterator[tuple[Any, 
         age, mass = (x.reshape(shape if masked else lanes) for x in (age, mass))
         counts = Counts(age, mass, np.zeros_like(age), np.zeros_like(age))
         blank = np.zeros(marker.loops, age.dtype) if marker.kind.linear else None
-        yield Average(tuple(value), tuple(adjoint), counts, blank), rate.max()
+        fields = tuple(value), tuple(adjoint), counts, blank
+        yield Average(*fields), rate.max()
 
 
 def _check(fits: bool, found: str, expected: Any) -> None:

@@ -20,7 +20,7 @@ type Packed = dict[str, Any]
 
 
 def pack(tree: Any, lanes: int = 0) -> Packed:
-    """The packed form of a tree, whose arrays all lead with ``lanes`` axes of `vmap`."""
+    """The packed form of a tree whose arrays lead with ``lanes`` axes of `vmap`."""
     leaves = jax.tree.leaves(tree)
     joint, apart, key = [], {}, ""
     for position, x in enumerate(leaves):

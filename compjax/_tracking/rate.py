@@ -80,8 +80,8 @@ def update(state: Tuner, innovations: jax.Array) -> Tuner:
     innovations = where(wild, jnp.sign(innovations) * limit, innovations)
     gain = jnp.maximum(jnp.minimum(rate, RMS_RATE), 1 / age)
     top = jnp.maximum(state.rms, abs(innovations))  # Squares could overflow.
-    squares = (jnp.square(divide(x, top)) for x in (state.rms, innovations))
-    rms = top * jnp.sqrt(lerp(*squares, gain))
+    old, latest = (jnp.square(divide(x, top)) for x in (state.rms, innovations))
+    rms = top * jnp.sqrt(lerp(old, latest, gain))
 
     agreement = divide(innovations, rms) * divide(state.trend, rms)
     agreement, votes, faults = sums(agreement, rms > 0, faults)

@@ -79,8 +79,9 @@ def _rates(
         fixed, adjoint = at_step(rate, steps), at_step(settings.adjoint_rate, steps)
         averaging: Any = True
         if fixed is not None:
-            averaging = at_step(rate, optax.safe_increment(steps)) < 1
-        return Rates(*optax.tree.cast((tuned, fixed, adjoint), dtype), averaging)
+            averaging = at_step(rate, optax.safe_increment(steps)) != 1
+        own, fixed, adjoint = optax.tree.cast((tuned, fixed, adjoint), dtype)
+        return Rates(own, fixed, adjoint, averaging)
 
     common = functools.cache(functools.partial(find, settings.rate))
     return [
@@ -152,7 +153,7 @@ def _silence(
 ) -> tuple[Any, Any]:
     """Whether the estimates are still awaited, and whether to withhold the gradient."""
     automatic = settings.warmup_steps is None
-    if automatic:
+    if settings.warmup_steps is None:
         waiting = anywhere([r.too_few for r in reports if r.too_few is not None])
     else:
         waiting = old.steps < settings.warmup_steps
