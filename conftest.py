@@ -1,7 +1,5 @@
 """Settings for the tests and for the examples in docstrings."""
 
-import os
-
 import hypothesis
 import jax
 import jax.numpy as jnp
@@ -12,11 +10,7 @@ import compjax
 
 jax.config.update("jax_num_cpu_devices", 4)
 # Most of the time goes on compiling programs that are too small to gain from it.
-# The older CPU code generator of JAX 0.11 is over twice as quick. Subprocesses get it
-# too. `tests.helpers.long_jit` gives the usual one.
 jax.config.update("jax_disable_most_optimizations", True)
-_OLDER = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
-os.environ["XLA_FLAGS"] = f"{_OLDER} {os.environ.get('XLA_FLAGS', '')}"
 # A GPU would otherwise multiply float32 matrices with 10 bits of mantissa.
 jax.config.update("jax_default_matmul_precision", "highest")
 

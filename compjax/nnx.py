@@ -5,15 +5,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-
-try:
-    from flax import nnx
-    from flax.nnx.nn.dtypes import canonicalize_dtype
-except ImportError as error:
-    error.add_note(
-        "compjax.nnx needs the `nnx` extra: Flax, and a JAX that it supports."
-    )
-    raise
+from flax import nnx
+from flax.nnx.nn.dtypes import canonicalize_dtype
 
 from compjax._jaxpr import axes
 from compjax._markers.normalization import (

@@ -16,12 +16,6 @@ STANDARD_X = np.array([-1.069045, -0.534522, 0.0, 1.603567])
 assert_close = functools.partial(chex.assert_trees_all_close, rtol=1e-5, atol=1e-6)
 
 
-# The code generator of conftest.py copies a scan's stacked outputs at every step.
-long_jit = functools.partial(
-    jax.jit, compiler_options={"xla_backend_extra_options": ""}
-)
-
-
 def one_over_k(step):
     """The rate that makes each estimate the plain average of all that it saw."""
     return 1 / (step + 1.0)
@@ -66,9 +60,7 @@ def _replayer(loss, params, batches, state=None, **options):
 def replay(loss, params, batches, state=None, **options):
     """Each step's value and gradient at fixed parameters, and the last state."""
     scan, state = _replayer(loss, params, batches, state, **options)
-    copied = len(jax.tree.leaves(batches)[0]) ** 2 * optax.tree.size(params)
-    jit = long_jit if copied > 1e7 else jax.jit
-    state, (losses, grads) = jit(scan)(state, batches)
+    state, (losses, grads) = jax.jit(scan)(state, batches)
     return losses, grads, state
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import compjax
-from tests.helpers import X, long_jit, squared_gap, stepper, values
+from tests.helpers import X, squared_gap, stepper, values
 
 SEEDS, STEPS, SPREAD = 64, 30_000, 0.5
 
@@ -53,7 +53,7 @@ def run(request):
         noise = 1 + SPREAD * jax.random.normal(key, (STEPS, 1, 3))
         return jax.lax.scan(step, (2.0, tx.init(2.0)), noise)[1]
 
-    errors, squares = long_jit(jax.vmap(one_seed))(
+    errors, squares = jax.jit(jax.vmap(one_seed))(
         jax.random.split(jax.random.key(0), SEEDS)
     )
     return gamma, a, np.mean(errors, 0), np.mean(squares, 0)

@@ -19,7 +19,7 @@ from compjax._tracking.packing import pack, unpack
 from tests.helpers import assert_close, cpu_mesh, normal
 
 # What users compile with. The other tests trade it for a quicker compiler.
-OPTIMISED = {"xla_backend_extra_options": "", "xla_backend_optimization_level": 3}
+OPTIMISED = {"xla_backend_optimization_level": 3}
 SGD = optax.sgd(0.1, momentum=0.9)
 
 

@@ -22,8 +22,6 @@ def test_the_examples_run(page, capsys):
     for extra in ("flax", "equinox", "matplotlib"):
         if re.search(rf"^(from|import) {extra}", code(page), re.M):
             pytest.importorskip(extra)
-    if "import nnx" in code(page):
-        pytest.importorskip("flax.nnx", exc_type=ImportError)
     exec(compile(code(page), page.name, "exec"), {"__name__": "__main__"})
     if page.name == "README.md":
         assert capsys.readouterr().out.startswith("2.00\n")

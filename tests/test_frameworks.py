@@ -10,7 +10,7 @@ import compjax
 from tests.helpers import X, assert_close, repeat, split, squared_gap
 
 eqx = pytest.importorskip("equinox")
-nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+nnx = pytest.importorskip("flax.nnx")
 serialization = pytest.importorskip("flax.serialization")
 train_state = pytest.importorskip("flax.training.train_state")
 

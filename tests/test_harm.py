@@ -10,7 +10,6 @@ import compjax
 from tests.helpers import (
     X,
     assert_close,
-    long_jit,
     normal,
     one_over_k,
     pick,
@@ -78,9 +77,7 @@ def final_losses(loss, batches, optimiser, start, score):
         def step(carry, batch):
             return stepper(tx)(carry, batch)[0], score(carry[0])
 
-        scores = long_jit(lambda *args: jax.lax.scan(step, *args))(
-            (start, tx.init(start)), batches
-        )[1]
+        scores = jax.lax.scan(step, (start, tx.init(start)), batches)[1]
         return scores[-len(scores) // 4 :].mean()
 
     return run(1.0), run("auto")
@@ -191,7 +188,7 @@ def test_the_parameters_do_not_swing_at_a_constant_learning_rate():
         return jax.lax.scan(step, (1.0, tx.init(1.0)), rows)[1]
 
     rows = np.random.default_rng(0).choice(X, (8, 30_000, 1))
-    assert long_jit(jax.vmap(errors))(rows)[:, 4000:].mean() < 0.08
+    assert jax.jit(jax.vmap(errors))(rows)[:, 4000:].mean() < 0.08
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import compjax
 from tests.helpers import X, assert_close, cpu_mesh, normal
 
 eqx = pytest.importorskip("equinox")
-nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+nnx = pytest.importorskip("flax.nnx")
 nn = pytest.importorskip("flax.linen")
 
 INPUT = 2 * normal(0, 4, 3, 3) + 1

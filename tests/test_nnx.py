@@ -20,7 +20,7 @@ from tests.helpers import (
     values,
 )
 
-nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+nnx = pytest.importorskip("flax.nnx")
 
 DATA = normal(0, 8, 2)
 

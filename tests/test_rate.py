@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from compjax._tracking import rate
-from tests.helpers import long_jit, normal
+from tests.helpers import normal
 
 
-@long_jit
+@jax.jit
 def rates(series):
     """The rates of an exponential smoother of a series of shape (steps, 16)."""
 

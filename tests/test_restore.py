@@ -43,7 +43,7 @@ def load(folder, way):
 
 def opened(version, name):
     """A fixture's state by way of each checkpointer, the run's step, and the record."""
-    pytest.importorskip(NEEDS.get(name, "jax"), exc_type=ImportError)
+    pytest.importorskip(NEEDS.get(name, "jax"))
     folder, (like, step) = FIXTURES / version / name, runs.RUNS[name]()
     state, *others = (
         compjax.restore(load(folder, way), like)
