@@ -5,20 +5,23 @@ BIN = $(VENV)/bin
 
 PEER = $(VENV)-libauc
 
-.PHONY: demo test lint accelerator accuracy bench defaults harm normalization libauc test-libauc
+.PHONY: demo test test-slow lint accelerator accuracy bench defaults harm marking normalization libauc test-libauc
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m examples.demo
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 8
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 -m "not slow"
+
+test-slow: $(VENV)/.dev
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 -m slow
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-accelerator accuracy defaults harm normalization: $(VENV)/.benchmarks
+accelerator accuracy defaults harm marking normalization: $(VENV)/.benchmarks
 	$(BIN)/python -m benchmarks.$@
 
 bench: $(VENV)/.benchmarks

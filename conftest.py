@@ -1,5 +1,8 @@
 """Settings for the tests and for the examples in docstrings."""
 
+import os
+from pathlib import Path
+
 import hypothesis
 import jax
 import jax.numpy as jnp
@@ -11,6 +14,12 @@ import compjax
 jax.config.update("jax_num_cpu_devices", 4)
 # Most of the time goes on compiling programs that are too small to gain from it.
 jax.config.update("jax_disable_most_optimizations", True)
+# Workers and later runs share what was compiled.
+jax.config.update(
+    "jax_compilation_cache_dir", str(Path(__file__).parent / ".jax_cache")
+)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+os.environ["KERAS_BACKEND"] = "jax"
 # A GPU would otherwise multiply float32 matrices with 10 bits of mantissa.
 jax.config.update("jax_default_matmul_precision", "highest")
 

@@ -6,6 +6,7 @@ from types import ModuleType
 from compjax import losses
 from compjax._exact.answers import calibrate, evaluate, exact_value_and_grad
 from compjax._exact.diagnosis import Diagnosis, diagnose
+from compjax._mark.marked import mark, per_batch
 from compjax._markers.covariance import Covariance, covariance
 from compjax._markers.functions import (
     compose,
@@ -43,9 +44,11 @@ __all__ = [
     "gradient_estimator",
     "logmeanexp",
     "losses",
+    "mark",
     "mcsgd",
     "mean",
     "moments",
+    "per_batch",
     "restore",
     "standardize",
     "summary",

@@ -81,9 +81,9 @@ class FullNorm(eqx.nn.BatchNorm):
         old, time, valid = state.get(index), state.get(clock), step.valid.all()
         momentum: Any
         if self.mode == "batch":
-            momentum, time = self.momentum, time + valid
+            momentum, time = self.momentum, jnp.where(valid, time + 1, time)
             if exact_statistics.value:  # Inference divides this factor out again.
-                bias = (1 - momentum**time).astype(step.mean.dtype)
+                bias = (1 - momentum ** time.astype(float)).astype(step.mean.dtype)
                 step = step._replace(
                     mean=bias * step.mean, variance=bias * step.variance
                 )

@@ -12,15 +12,11 @@ from flax import linen as nn
 from flax.linen.dtypes import canonicalize_dtype
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from compjax._markers.normalization import full_norm, nothing_to_convert
+from compjax._markers.normalization import conversion, full_norm, nothing_to_convert
 
 __all__ = ["FullNorm", "convert"]
 
 _BATCH_NORM_CALL: Any = nn.BatchNorm.__call__.__wrapped__  # type: ignore[attr-defined]
-
-# Part of the key of JAX's trace caches. Without it, a block under `nn.jit` that was
-# traced for the original model would keep its BatchNorm in the converted one.
-_conversion = jax.make_user_context(None)
 
 
 def _call(
@@ -104,7 +100,7 @@ class _Interceptor:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        with _conversion(self), nn.intercept_methods(self):
+        with conversion(self), nn.intercept_methods(self):
             yield
 
 

@@ -9,6 +9,7 @@ from flax import nnx
 from flax.nnx.nn.dtypes import canonicalize_dtype
 
 from compjax._jaxpr import axes
+from compjax._mark.marked import Marked
 from compjax._markers.normalization import (
     converted_class,
     full_norm,
@@ -129,6 +130,7 @@ class CompositionalGrad(nnx.Module):
         self.options = nnx.static(tuple(options.items()))
         # The user's own function gives the clearest errors about what it returns.
         graph, state = nnx.split(model)
+        loss_fn = loss_fn.loss_fn if isinstance(loss_fn, Marked) else loss_fn
         trace_loss(
             lambda state, batch: loss_fn(nnx.merge(graph, state, copy=True), batch),
             state,
@@ -155,13 +157,16 @@ class CompositionalGrad(nnx.Module):
         """An estimator for the pure form of the loss, and that form's arguments."""
         graph, params, *rest = nnx.split(model, self.wrt, ...)
 
-        def loss_fn(params: Any, inputs: Any) -> Any:
+        def pure(params: Any, inputs: Any) -> Any:
             batch, rest = inputs
             model = _name_layers(nnx.merge(graph, params, *rest, copy=True))
             output = self.loss_fn(model, batch)
             loss, aux = output if self.has_aux else (output, None)
             return loss, (aux, nnx.state(model), _variables(batch))
 
+        loss_fn: Any = pure
+        if isinstance(marked := self.loss_fn, Marked):  # It must trace a pure function.
+            loss_fn = Marked(pure, (marked.in_axes, None), marked.size)
         estimator = gradient_estimator(loss_fn, has_aux=True, **dict(self.options))
         return estimator, params, rest
 

@@ -171,6 +171,7 @@ def resume(folder):
             checkpointer.save(f"{folder}/{name} resumed", carry)
 
 
+@pytest.mark.slow
 def test_resuming_in_a_new_process_is_bit_identical(tmp_path, pytestconfig):
     expected = {}
     with ocp.StandardCheckpointer() as checkpointer:

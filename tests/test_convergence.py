@@ -14,6 +14,8 @@ import pytest
 import compjax
 from tests.helpers import X, squared_gap, stepper, values
 
+pytestmark = pytest.mark.slow
+
 SEEDS, STEPS, SPREAD = 64, 30_000, 0.5
 
 loss = compjax.compose(

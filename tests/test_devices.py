@@ -142,7 +142,8 @@ VARIANTS = {
 
 @pytest.mark.parametrize(
     ("way", "devices"),
-    [(w, n) for w in WAYS for n in (1, 2, 4)] + [(w, 4) for w in VARIANTS],
+    [(w, 4) for w in WAYS | VARIANTS]
+    + [pytest.param(w, n, marks=pytest.mark.slow) for w in WAYS for n in (1, 2)],
 )
 def test_loss_gradient_and_state_do_not_depend_on_the_devices(way, devices):
     assert_close((WAYS | VARIANTS)[way](devices), on_one_device(), rtol=1e-4, atol=1e-5)
@@ -255,7 +256,7 @@ def network_step(norm, axis_name):
         step = jax.shard_map(
             step, mesh=mesh, in_specs=(P(), P("data"), P()), out_specs=P()
         )
-    state = estimator.init(variables["params"], x)
+    state = estimator.init(variables["params"], x) if tracked else ()
     args = put(variables["params"], mesh), put(x, mesh, "data"), put(state, mesh)
     return jax.jit(step).lower(*args).compile(), args
 

@@ -89,9 +89,9 @@ def test_a_state_from_another_loss(tx, other):
 
 def test_a_statistic_that_changed_shape():
     def loss(w, x):
-        return compjax.mean(w * x, axis=1, name="rows").sum()
+        return compjax.mean(w * x, axis=0, name="rows").sum()
 
-    tx = compjax.compositional_grad(loss, jnp.ones((4, 3)))
+    tx = compjax.compositional_grad(loss, jnp.ones((4, 2)))
     with pytest.raises(ValueError, match=r"'rows' at test_errors.py:\d+.*batch axis"):
         tx.update(None, tx.init(1.0), 1.0, batch=jnp.ones((2, 3)))
 

@@ -86,7 +86,7 @@ def test_passes_and_traces_are_as_few_as_can_be(markers, marked):
     batches.passes = 0
     found = compjax.exact_value_and_grad(loss, WEIGHTS, batches)
     assert batches.passes == 2 * depth + (not marked)
-    assert sorted(traces) == sorted(set(sizes))
+    assert sorted(traces)[:-1] == sorted(set(sizes))  # The last one finds the rows.
     expected = jax.jit(jax.value_and_grad(inner))(WEIGHTS, DATA)
     assert_close((value, found), (expected[0], expected), atol=1e-5)
 
@@ -253,7 +253,7 @@ def test_random_keys_and_shared_state_in_batches_raise_no_alarm():
         return compjax.mean(w * x * jax.random.uniform(key, x.shape) + shared.sum())
 
     keys = jax.random.split(jax.random.key(0))
-    batches = [(x, key, X[:2]) for x, key in zip(split(X, 2), keys, strict=True)]
+    batches = [(x, key, X[:3]) for x, key in zip(split(X, 2), keys, strict=True)]
     assert_close(
         compjax.evaluate(loss, 1.0, batches), np.mean([loss(1.0, b) for b in batches])
     )
@@ -292,10 +292,7 @@ def test_diagnose_says_when_compjax_is_not_needed():
 def test_diagnose_finds_an_unmarked_mean(loss, line, size):
     result = compjax.diagnose(loss, 1.0, normal(0, 4, size))
     assert result.unmarked
-    assert (
-        f"Look at test_exact.py:{loss.__code__.co_firstlineno + line}, and"
-        in result.verdict
-    )
+    assert f"at test_exact.py:{loss.__code__.co_firstlineno + line}" in result.verdict
 
 
 @pytest.mark.parametrize(

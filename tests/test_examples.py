@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.filterwarnings("ignore:::skfolio", "ignore:::cvxpy")
 def test_demo(tmp_path):
@@ -21,6 +23,15 @@ def run(name):
 @pytest.mark.parametrize("name", ["linen_batch_one", "equinox_batch_one"])
 def test_training_at_batch_one(name):
     assert run(name) > 0.95
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", ["haiku_batch_one", "keras_fit"])
+def test_an_unedited_batch_norm_model_and_its_running_averages(name):
+    accuracy, inputs, mean, variance = run(name)
+    assert accuracy > 0.95
+    assert abs((mean - inputs.mean(0)) / inputs.std(0)).max() < 0.1
+    assert abs(variance / inputs.var(0) - 1).max() < 0.1
 
 
 def test_fine_tuning():

@@ -21,6 +21,8 @@ from tests.helpers import (
     values,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def with_adam(loss, batches, learning_rate, eps=1e-8, **options):
     schedule = optax.cosine_decay_schedule(learning_rate, len(batches))

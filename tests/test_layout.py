@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import compjax
 
 ROOT = Path(compjax.__file__).parent
-LEVELS = {"_jaxpr": 0, "_markers": 1, "_tracking": 2}  # All else is above them.
+LEVELS = {"_jaxpr": 0, "_rows": 1, "_markers": 2, "_mark": 3, "_tracking": 4}
 SOURCES = {
     ".".join(path.relative_to(ROOT.parent).with_suffix("").parts): path.read_text()
     for path in ROOT.rglob("*.py")
@@ -32,7 +32,7 @@ def test_imports_point_one_way():
     for module, used in graph.items():
         own = module.split(".")[1]
         for folder in {name.split(".")[1] for name in used} - {own}:
-            assert LEVELS.get(folder, 3) < LEVELS.get(own, 3), (module, folder)
+            assert LEVELS.get(folder, 5) < LEVELS.get(own, 5), (module, folder)
 
 
 def test_only_one_folder_knows_jaxs_internals():

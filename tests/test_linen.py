@@ -152,7 +152,7 @@ def test_a_converted_model_is_the_original_outside_a_transformation(variables):
 
 def count_markers(model, variables, **kwargs):
     estimator = compjax.gradient_estimator(
-        as_loss(model, variables, **kwargs), has_aux=True
+        compjax.per_batch(as_loss(model, variables, **kwargs)), has_aux=True
     )
     return len(jax.eval_shape(estimator.init, variables["params"], DATA).estimates)
 
@@ -192,6 +192,7 @@ def test_convert_refuses_a_model_with_no_batch_norm():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.slow
 def test_a_resnet_from_another_package():
     resnet = pytest.importorskip("jax_resnet")
     model = resnet.ResNet18(n_classes=3, hidden_sizes=(4, 4, 4, 4))
@@ -235,6 +236,7 @@ def test_three_samples_at_batch_one(norm):
         ).mean(), new
 
     params, averages = variables["params"], {"batch_stats": variables["batch_stats"]}
+    loss = compjax.per_batch(loss)  # BatchNorm would be refused.
     head = compjax.compositional_grad(loss, (y[:1], averages), has_aux=True)
     tx = optax.chain(head, optax.adam(optax.cosine_decay_schedule(3e-3, 4000)))
 

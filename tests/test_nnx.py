@@ -1,5 +1,7 @@
 """`convert` and `CompositionalGrad` for NNX models."""
 
+import pickle
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -168,3 +170,19 @@ def test_errors():
         compjax.nnx.convert(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
     with pytest.raises(TypeError, match="has_aux=True"):
         compjax.nnx.CompositionalGrad(loss, Block(nnx.Rngs(0)), DATA)
+
+
+class Doubled(nnx.BatchNorm):
+    def __call__(self, x):
+        return 2 * super().__call__(x)
+
+
+def test_a_converted_subclass_pickles():
+    options = {"scale_init": None, "use_scale": False, "use_bias": False}
+    graph, state = nnx.split(
+        compjax.nnx.convert(Doubled(1, rngs=nnx.Rngs(0), **options))
+    )
+    model = nnx.merge(pickle.loads(pickle.dumps(graph)), state)
+    assert isinstance(model, Doubled)
+    assert isinstance(model, compjax.nnx.FullNorm)
+    assert_close(model(X[:, None]).std(), 2)

@@ -159,3 +159,40 @@ def test_a_schedule_counts_steps_from_zero():
     x = normal(0, 3, 1)
     schedule = optax.piecewise_constant_schedule(1.0, {2: 0.5})
     assert_close(values(replay(squared_gap, 1.0, x, rate=schedule)[2]), [x[1:].mean()])
+
+
+def test_lookahead_after_the_head():
+    def run(head, gradient):
+        tx = optax.chain(*head, optax.lookahead(optax.sgd(0.01), 2, 0.5))
+        params = optax.LookaheadParams.init_synced(jnp.ones(()))
+        state = tx.init(params)
+        for _ in range(3):
+            updates, state = tx.update(gradient(params.fast, X), state, params, batch=X)
+            params = optax.apply_updates(params, updates)
+        return params
+
+    ours = run([compjax.compositional_grad(squared_gap, X, rate=1)], lambda *_: None)
+    assert_close(ours, run([], jax.grad(squared_gap)))
+
+
+def test_sam_after_the_head():
+    def run(head, gradient):
+        sam = optax.contrib.sam(optax.sgd(0.01), optax.sgd(0.001))
+        tx, w = optax.chain(*head, optax.GradientTransformation(*sam)), jnp.ones(())
+        state = tx.init(w)
+        for _ in range(4):
+            updates, state = tx.update(gradient(w, X), state, w, batch=X)
+            w += updates
+        return w
+
+    ours = run([compjax.compositional_grad(squared_gap, X, rate=1)], lambda *_: None)
+    assert_close(ours, run([], jax.grad(squared_gap)))
+
+
+def test_tree_map_params_reaches_every_other_array():
+    tx = optax.chain(compjax.compositional_grad(squared_gap, X), optax.sgd(1, 0.9))
+    state = tx.init(jnp.ones(()))
+    sizes = optax.tree_map_params(
+        tx, lambda _: -1, state, transform_non_params=lambda x: x.size
+    )
+    assert jax.tree.leaves(sizes) == [x.size for x in jax.tree.leaves(state[0])] + [-1]

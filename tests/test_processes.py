@@ -18,6 +18,8 @@ import pytest
 import compjax
 from tests.helpers import assert_close
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent
 
 

@@ -253,7 +253,7 @@ def test_freezing_a_layer_keeps_the_other_layers_estimates():
         model = nn.Sequential([nn.BatchNorm(frozen), nn.tanh, nn.BatchNorm(False)])
         model = compjax.linen.convert(model)
         variables = model.init(jax.random.key(0), x[0])
-        return lambda w, x: model.apply(variables, w * x, mutable=True)[0].max()
+        return lambda w, x: model.apply(variables, w * x, mutable=True)[0].mean()
 
     saved = replay(loss_with(False), 1.0, x)[2]
     like = compjax.gradient_estimator(loss_with(True)).init(1.0, x[0])

@@ -28,6 +28,7 @@ def plain_mean(w, x):
 
 
 @pytest.mark.parametrize("size", [1, 4])
+@pytest.mark.slow
 def test_a_deep_networks_first_gradients_do_not_explode(size):
     def loss(weights, batch):
         def layer(h, w):
@@ -224,7 +225,7 @@ def test_a_cotangent_free_of_the_batch_is_not_averaged(loss):
 
 def test_a_first_row_that_normalises_to_zero_is_survived_with_no_wait():
     def loss(w, x):
-        return jnp.linalg.norm(compjax.standardize(w * x, 0))
+        return jnp.linalg.norm(compjax.standardize(w * x, 0)[:, None], axis=1).mean()
 
     _, grads, state = replay(loss, 1.0, split(X, 1), warmup_steps=0)
     assert np.isfinite(grads).all()

@@ -3,12 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from compjax._exact import regrouping
 from compjax._exact.kernel import Kernel, Total
 from compjax._exact.passes import Passes
 from compjax._markers.kinds import all_finite, select
@@ -42,8 +40,8 @@ def evaluate(
         has_aux: Whether ``loss_fn`` returns ``(loss, aux)``. The ``aux`` returned is
             that of one batch, at the exact statistics. A `FullNorm` sets its running
             averages to those statistics.
-        check: Whether to refuse a loss whose value changes when two batches trade
-            rows along their first axis, as an unmarked mean makes it do.
+        check: Whether to refuse a loss that mixes rows other than through markers, or
+            that depends on their number.
         progress: Whether to show a bar for each pass. It needs `tqdm`.
 
     Examples:
@@ -140,18 +138,6 @@ def _passes(
     progress: bool,
 ) -> Passes:
     passes = Passes(loss_fn, params, batches, has_aux, progress)
-    if not check:
-        return passes
-
-    sample = passes.sample
-    groupings = regrouping.exchanged(sample) or regrouping.scattered(sample)
-    if groupings and regrouping.matters(
-        groupings, passes, lambda p: jax.tree.leaves(p.value())[0]
-    ):
-        raise ValueError(
-            "The loss changes when the rows of two batches are regrouped, so its "
-            "full-data value cannot be found batch by batch. A mean over examples is "
-            "unmarked (compjax.diagnose gives the line), or the loss pairs rows. If "
-            "the first axis of a batch is not its examples, pass check=False."
-        )
+    if check:
+        passes.examine().require()
     return passes

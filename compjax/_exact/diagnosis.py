@@ -6,11 +6,9 @@ from typing import Any, NamedTuple
 
 import optax
 
-from compjax._exact import regrouping
 from compjax._exact.kernel import Kernel
 from compjax._exact.order import ordered_rate
 from compjax._exact.passes import Passes
-from compjax._jaxpr.rows import batch_reductions
 from compjax._tracking.estimator import LossFn, gradient_estimator
 from compjax._tracking.state import init_state
 
@@ -26,7 +24,7 @@ class Diagnosis(NamedTuple):
             since the true gradient is then unknown.
         compjax_error: The same for compjax's gradient, once it has settled.
         unmarked: Whether the loss depends on how rows are grouped into batches. None
-            if the batches could not be regrouped.
+            if no array of the batch was found to hold rows.
         verdict: What to do.
         rate: If the batches come in order, the ``rate=`` that averages over it.
     """
@@ -60,46 +58,24 @@ def diagnose(
             over one pass. It is rounded up to whole passes.
     """
     passes = Passes(loss_fn, params, batches, has_aux, progress)
-    lines = _unmarked_lines(passes)
-    if lines:
-        result = Diagnosis(
-            math.nan,
-            math.nan,
-            True,
-            "A mean over examples is not marked: the loss changes when the same rows "
-            f"are grouped into other batches. Look at {', '.join(lines)}, and write "
-            "compjax.mean for each mean or sum over the batch. Pass a model with "
-            "BatchNorm through its framework's convert. A loss that compares rows "
-            "with each other needs a table.",
-        )
+    found = passes.examine()
+    if found.problem:
+        result = Diagnosis(math.nan, math.nan, True, found.problem)
     else:
         plain, ours = _errors(passes, steps)
-        unmarked, rate = None if lines is None else False, ordered_rate(passes)
+        unmarked, rate = False if found.checked else None, ordered_rate(passes)
         verdict = _verdict(plain, ours, unmarked, passes.ragged, rate)
+        if found.random:
+            verdict = (
+                f"The marker at {found.random} has an input that depends on a random "
+                "draw common to the batch's rows. Its estimate averages over the draws "
+                "before the loss sees it, which is another objective than one draw on "
+                "all the data. If that is not meant, draw once, outside the loss. For "
+                f"the averaged objective: {verdict}"
+            )
         result = Diagnosis(plain, ours, unmarked, verdict, rate)
     print(result)
     return result
-
-
-def _unmarked_lines(passes: Passes) -> list[str] | None:
-    """Where to look for an unmarked mean. Empty if there is none; None if unknown."""
-    groupings = regrouping.scattered(passes.sample)
-    try:
-        bodies = (
-            [passes.kernel(g[0]).program.body for g in groupings[:2]]
-            if groupings
-            else []
-        )
-    except (TypeError, ValueError):  # The loss needs its own batch size.
-        bodies = []
-    if not bodies:
-        groupings = regrouping.exchanged(passes.sample)
-    if groupings is None:
-        return None
-    if not regrouping.matters(groupings, passes, lambda p: p.value_and_grad()[1]):
-        return []
-    lines = batch_reductions(*bodies) if bodies else []
-    return lines or ["its reductions"]
 
 
 def _add_plain(kernel: Kernel, params: Any, batch: Any, total: Any) -> Any:
@@ -164,8 +140,8 @@ def _verdict(
         )
     if unmarked is None:
         advice += (
-            " Unmarked means were not looked for: that needs two different batches of "
-            "one layout, and with a random key, two rows in each."
+            " Unmarked means were not looked for, as no array of the batch seems to "
+            "hold rows. Say where they are with compjax.mark(loss_fn, in_axes)."
         )
     return (
         f"The average plain gradient is {plain:.1%} from the true one, and compjax's "

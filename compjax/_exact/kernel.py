@@ -11,9 +11,10 @@ from jax import lax
 
 from compjax._jaxpr import roles, steering
 from compjax._jaxpr.marker import Marker
-from compjax._jaxpr.primitive import Observation, Parts
+from compjax._jaxpr.primitive import Marking, Observation, Parts, marking
 from compjax._markers.kinds import Kind, divide, select, spread
 from compjax._markers.normalization import exact_statistics
+from compjax._rows.check import Findings
 from compjax._tracking.estimator import LossFn, trace_loss
 
 type Step = Callable[[Kernel, Any, Any, Any], tuple[Any, Any]]
@@ -50,12 +51,17 @@ def _add(totals: Any, terms: Any) -> Any:
 class Kernel:
     """A loss, traced once at a batch's shape.
 
+    ``rows`` is the whole data's number, if the loss has asked for it.
+
     Attributes:
         capacity: How many such batches one call takes.
+        findings: What the loss does with its rows, once it has been examined.
     """
 
-    def __init__(self, loss_fn: LossFn, has_aux: bool, params: Any, batch: Any) -> None:
-        with exact_statistics(True):
+    def __init__(
+        self, loss_fn: LossFn, has_aux: bool, params: Any, batch: Any, rows: int | None
+    ) -> None:
+        with exact_statistics(True), marking(rows or Marking.EXACT):
             self.program = trace_loss(loss_fn, params, batch, has_aux)
         for marker in self.program.markers:
             if marker.size is not None:
@@ -72,11 +78,13 @@ class Kernel:
             None, jnp.zeros_like(jax.tree.leaves(self.program.output)[0])
         )
         self.capacity = _capacity(self.program.body.jaxpr, batch)
+        self.findings: Findings | None = None
         self._compiled: dict[Any, Any] = {}
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """``function(self, *args)``, compiled for as long as this kernel is kept."""
-        return self._jitted(function)(*args)
+        with jax.debug_key_reuse(False):  # Each pass must draw the same noise.
+            return self._jitted(function)(*args)
 
     def fold(
         self, step: Step, constants: Any, batches: Sequence[Any], sums: Any
@@ -86,7 +94,8 @@ class Kernel:
             return self.call(step, constants, *batches, sums)
         filler = on_device(batches[-1])
         padded = [*batches, *[filler] * (self.capacity - len(batches))]
-        return self._jitted(_loop, step)(constants, padded, len(batches), sums)
+        with jax.debug_key_reuse(False):
+            return self._jitted(_loop, step)(constants, padded, len(batches), sums)
 
     def _jitted(self, function: Callable[..., Any], *steps: Step) -> Any:
         if (key := (function, *steps)) not in self._compiled:

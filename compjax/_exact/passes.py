@@ -15,16 +15,20 @@ import numpy as np
 import optax
 
 from compjax._exact.kernel import Kernel, Step, Total, on_device
+from compjax._mark.marked import NeedsSize
+from compjax._rows.check import Findings, examine
 from compjax._tracking.estimates import check_match
 from compjax._tracking.estimator import LossFn, check_params
 
-_SAMPLE = 4
-
 
 @functools.lru_cache(maxsize=8)
-def _kernels(loss_fn: LossFn, has_aux: bool) -> dict[Any, dict[Any, Kernel]]:
+def _kernels(loss_fn: LossFn, has_aux: bool) -> dict[Any, dict[Any, Any]]:
     """A loss's kernels by the shapes of its arguments, so that calls share them."""
     return {}
+
+
+_forget_with_jax = jax.jit(lambda: _kernels.cache_clear())
+"""Its body runs only when it is traced: at first, and after `jax.clear_caches`."""
 
 
 def _shapes(tree: Any) -> Hashable:
@@ -41,7 +45,7 @@ class Passes:
     """Passes of one loss, at fixed parameters, over one collection of batches.
 
     Attributes:
-        sample: The first few batches.
+        sample: The first batch.
         first: The kernel of the first batch.
         size: The number of batches, once there has been a pass.
     """
@@ -65,19 +69,26 @@ class Passes:
         self.loss_fn, self.has_aux, self.progress = loss_fn, has_aux, progress
         self.params, self.batches = on_device(params), batches
         self.size = 0
+        _forget_with_jax()
         self._kernels = _kernels(loss_fn, has_aux).setdefault(_shapes(self.params), {})
         # The first pass starts here, and `each` continues it.
         rest = iter(batches)
-        self.sample = list(map(on_device, itertools.islice(rest, _SAMPLE)))
-        if not self.sample:
+        if not (first := list(map(on_device, itertools.islice(rest, 1)))):
             raise ValueError("`batches` is empty. Pass at least one batch.")
-        self._first_pass = itertools.chain(self.sample, rest)
-        self.first = self.kernel(self.sample[0])
+        self.sample, self._first_pass = first[0], itertools.chain(first, rest)
+        self._rows: int | None = None
+        if isinstance(self._traced(self.sample), int):
+            self._rows = sum(map(self._traced, self._first_pass))
+            self._first_pass = itertools.chain(batches)
+        self.first = self.kernel(self.sample)
         self._met = {self.first}
 
-    def over(self, params: Any, batches: list[Any]) -> "Passes":
-        """The same loss, at other parameters and on other batches."""
-        return Passes(self.loss_fn, params, batches, self.has_aux, False)
+    def examine(self) -> Findings:
+        """What the loss does with the rows of the first batch."""
+        if (kernel := self.first).findings is None:
+            args = self.loss_fn, kernel.program, self.params, self.sample
+            kernel.findings = examine(*args, exact=True)
+        return kernel.findings
 
     @property
     def ragged(self) -> bool:
@@ -86,10 +97,22 @@ class Passes:
 
     def kernel(self, batch: Any) -> Kernel:
         """The kernel for a batch of this shape."""
-        if (kernel := self._kernels.get(key := _shapes(batch))) is None:
-            kernel = Kernel(self.loss_fn, self.has_aux, self.params, batch)
-            self._kernels[key] = kernel
+        if isinstance(kernel := self._traced(batch), int):
+            raise ValueError(
+                "The loss depends on the number of rows for some batches only. Pass "
+                "that number as compjax.mark(loss_fn, size=...)."
+            )
         return kernel
+
+    def _traced(self, batch: Any) -> Any:
+        """That, or the batch's number of rows if `mark` needs the whole data's."""
+        if (key := (_shapes(batch), self._rows)) not in self._kernels:
+            args = self.loss_fn, self.has_aux, self.params, batch, self._rows
+            try:
+                self._kernels[key] = Kernel(*args)
+            except NeedsSize as need:
+                self._kernels[key] = need.args[0]
+        return self._kernels[key]
 
     def each(self, label: str) -> Iterator[tuple[Kernel, Any]]:
         """One pass over the batches, each with its kernel."""
@@ -128,7 +151,7 @@ class Passes:
         return Kernel.forward, constants, (self.first.nothing, self.first.no_loss)
 
     def _once(self, step: Step, constants: Any, sums: Any) -> Any:
-        return self.first.fold(step, constants, self.sample[:1], sums)
+        return self.first.fold(step, constants, [self.sample], sums)
 
     def statistics(self) -> list[Total]:
         """The exact statistic of each marker."""

@@ -29,6 +29,17 @@ def _varying(x: Any) -> frozenset[Hashable]:
     return jax.typeof(x).manual_axis_type.varying
 
 
+def varying(x: Any) -> Names:
+    """The axes of a `shard_map` along which ``x`` is known to vary."""
+    return tuple(sorted(_varying(x), key=str))
+
+
+def varying_like(x: jax.Array, aval: Any) -> jax.Array:
+    """``x``, typed to vary along the axes that a value of a jaxpr does."""
+    missing = tuple(aval.manual_axis_type.varying - _varying(x))
+    return lax.pcast(x, missing, to="varying") if missing else x
+
+
 def unchecked(axes: Names) -> Names:
     """The axes along which JAX does not know what varies.
 

@@ -166,27 +166,31 @@ def inner_jaxprs(value: Any) -> list[Any]:
 def _mapped_cond_positions(jaxpr: Any) -> set[int]:
     """The equations that were a branch of a `cond` until `vmap` flattened it.
 
-    Such a branch starts at ``select_n(taken, stop_gradient(x), x)`` and ends at a
-    ``select_n`` on the integer index of the branch.
+    Branch k starts at ``select_n(index == k, stop_gradient(x), x)``, and ends at a
+    ``select_n`` on that index.
     """
+    indices: dict[int, int] = {}  # For a comparison or a broadcast, of what.
+    ends: set[int] = set()
+    for eqn in jaxpr.eqns:
+        name, first = eqn.primitive.name, id(next(iter(eqn.invars), None))
+        if name in ("eq", "broadcast_in_dim"):
+            indices[id(eqn.outvars[0])] = indices.get(first, first)
+        elif name == "select_n" and eqn.invars[0].aval.dtype != bool:
+            ends.add(indices.get(first, first))
     stopped: dict[int, int] = {}
     inside: set[int] = set()
-    pending: set[int] = set()
     positions: set[int] = set()
-    for position, eqn in enumerate(jaxpr.eqns):
-        name = eqn.primitive.name
-        operands = [id(v) for v in eqn.invars]
+    for position, eqn in enumerate(jaxpr.eqns if ends else ()):
+        name, operands = eqn.primitive.name, [id(v) for v in eqn.invars]
         if name == "stop_gradient":
             stopped[id(eqn.outvars[0])] = operands[0]
-        selects = name == "select_n"
+        selects = name == "select_n" and indices.get(operands[0], operands[0]) in ends
         if selects and eqn.invars[0].aval.dtype != bool:
-            if not inside.isdisjoint(operands):
-                positions |= pending
             continue
         starts = selects and stopped.get(operands[1], operands[1]) == operands[-1]
         if starts or not inside.isdisjoint(operands):
             inside.update(map(id, eqn.outvars))
-            pending.add(position)
+            positions.add(position)
     return positions
 
 

@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec
 from compjax._jaxpr import axes
 from compjax._jaxpr.body import Body, Site, bind, parse, scan_layout, walk
 from compjax._jaxpr.marker import Marker
-from compjax._jaxpr.primitive import Observation, Parts, unpack
+from compjax._jaxpr.primitive import Marking, Observation, Parts, marking, unpack
 
 type Handler = Callable[[Marker, Any, Observation[jax.Array]], tuple[Parts, Any]]
 """``handler(marker, given, seen) -> (replacement, result)``, on whole arrays."""
@@ -31,7 +31,8 @@ class Program:
     """A function traced at given arguments, with the named ``axes`` at size 1.
 
     Attributes:
-        body: Its jaxpr.
+        jaxpr: Its trace.
+        body: The same, with the markers located.
         markers: Its markers, in the order of tracing.
         output: The shapes and types that it returns.
     """
@@ -45,8 +46,11 @@ class Program:
             axis_env=[(name, 1) for name in axes],
             return_shape=True,
         )
-        jaxpr, self.output = trace(*args)
-        self.body, self.markers = parse(jaxpr)
+        with marking(
+            Marking.TRAINING if marking.value is Marking.OFF else marking.value
+        ):
+            self.jaxpr, self.output = trace(*args)
+        self.body, self.markers = parse(self.jaxpr)
 
     def run(
         self,
@@ -73,7 +77,7 @@ class Program:
             seen = unpack([jnp.asarray(x) for x in operands], marker)
             whole = jax.tree.map(axes.replicate, seen)
             if marker.total is not None:
-                whole = whole._replace(weight=np.asarray(marker.total, marker.dtype))
+                whole = whole._replace(weight=jnp.asarray(marker.total, marker.dtype))
             parts, result = handler(marker, given, whole)
             return list(map(axes.typed_like, parts, seen.statistic)), result
 
@@ -95,7 +99,7 @@ class Program:
                         return outputs
                     calls = [functools.partial(run, inner) for inner in site]
                     within = {i: given[i] for inner in site for i in inner.span}
-                    rule = _RULES[eqn.primitive.name]
+                    rule = RULES[eqn.primitive.name]
                     outputs, found = rule(eqn, calls, operands, within)
                     results.update(found)
                     return outputs
@@ -107,13 +111,19 @@ class Program:
         return output, [results[marker.index] for marker in self.markers]
 
 
-def _jit(eqn: Any, calls: Sequence[_Call], operands: list[Any], given: _Trees) -> Any:
-    ins, outs = (
+def explicit_shardings(eqn: Any) -> list[list[Any]]:
+    """Those of the inputs and of the outputs of a `jit`, if it was given any."""
+    found = [
         [s if isinstance(s, jax.sharding.Sharding) else None for s in eqn.params[key]]
         for key in ("in_shardings", "out_shardings")
-    )
-    if all(sharding is None for sharding in ins + outs):
+    ]
+    return found if any(map(any, found)) else []
+
+
+def _jit(eqn: Any, calls: Sequence[_Call], operands: list[Any], given: _Trees) -> Any:
+    if not (shardings := explicit_shardings(eqn)):
         return calls[0](operands, given)
+    ins, outs = shardings
     call = jax.jit(calls[0], in_shardings=(ins, None), out_shardings=(outs, None))
     return call(operands, given)
 
@@ -172,10 +182,11 @@ def _shard_map(
     return call(operands, given)
 
 
-_RULES = {
+RULES = {
     "jit": _jit,
     "remat2": _checkpoint,
     "scan": _scan,
     "cond": _cond,
     "shard_map": _shard_map,
 }
+"""For each call that may hold a marker, how to make it with other bodies."""

@@ -1,5 +1,6 @@
 """The identity primitive that leaves a marker in a jaxpr."""
 
+import enum
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,7 +26,7 @@ class Observation[T](NamedTuple):
     Attributes:
         statistic: The batch's statistic.
         weight: The number of values behind its entries, unless `Marker.total` says.
-        noise: For a table, the sampling variance of each entry, or NaN if unknown.
+        noise: For a table, the sampling variance of each entry, or -1 if unknown.
         ids: For a table, each row's place in it.
     """
 
@@ -37,6 +38,22 @@ class Observation[T](NamedTuple):
 
 SCOPE = "compjax"
 """The name scope of a marker's own reductions."""
+
+PER_BATCH = "compjax.per_batch"
+"""The name scope of what is meant for each batch alone."""
+
+
+class Marking(enum.Enum):
+    """What a function from `mark` does when it is called."""
+
+    OFF = "calls the loss, outside any transformation"
+    NESTED = "calls the loss, for another `mark` to read"
+    TRAINING = "marks the loss, for a large data set"
+    EXACT = "marks the loss, and needs the number of rows if that matters"
+
+
+marking = jax.make_user_context(Marking.OFF)
+"""A `Marking`, or the number of rows once the exact passes have counted them."""
 
 marker_p = core.Primitive("compjax_marker")
 marker_p.multiple_results = True

@@ -75,6 +75,7 @@ def analyse(program: Program, params: Any, batch: Any, depth: bool = False) -> R
     """
     inputs: dict[int, _Flow] = {}
     divisors = [_Flow()]
+    stored = [_Flow()]  # All that was written to any `jax.Ref`.
 
     def run(body: Body, args: Sequence[_Flow]) -> list[_Flow]:
         return walk(body, args, lambda _: _Flow(), apply)
@@ -85,6 +86,8 @@ def analyse(program: Program, params: Any, batch: Any, depth: bool = False) -> R
             if (position := divisor(eqn)) is not None:
                 divisors.append(operands[position])
             flow = _through(name, operands)
+            if any(isinstance(v.aval, jax.ref.AbstractRef) for v in eqn.invars):
+                flow = stored[0] = _through(name, [flow, *stored])
             return [
                 flow if jnp.issubdtype(_dtype(v.aval), jnp.inexact) else _constant(flow)
                 for v in eqn.outvars
@@ -109,10 +112,10 @@ def analyse(program: Program, params: Any, batch: Any, depth: bool = False) -> R
         if name == "scan":
             start, size = scan_layout(eqn)
             for _ in range(max(eqn.params["length"], 1)):
-                outputs = run(site[0], operands)
+                before, outputs = stored[0], run(site[0], operands)
                 carry = operands[start : start + size]
                 joined = [_join(pair) for pair in zip(carry, outputs, strict=False)]
-                if joined == carry:
+                if (joined, before) == (carry, stored[0]):
                     break
                 operands[start : start + size] = joined
             return joined + outputs[size:]

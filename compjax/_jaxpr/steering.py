@@ -118,10 +118,10 @@ def typical(x: jax.Array, axes: Sequence[int]) -> jax.Array | None:
 
     A variance about it cancels no more than the data's own outliers do. With it, a GPU
     moves as many bytes in ResNet-50 as for BatchNorm's uncentred variance. It is None
-    where there are no values, or an explicit mesh has split them.
+    where there are no values or a symbolic number, or an explicit mesh has split them.
     """
     spec = jax.typeof(x).sharding.spec
-    if any(spec[i] or x.shape[i] == 0 for i in axes):
+    if any(spec[i] or not isinstance(x.shape[i], int) or not x.shape[i] for i in axes):
         return None
 
     def at(quarter: int) -> jax.Array:

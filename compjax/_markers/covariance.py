@@ -132,7 +132,7 @@ def covariance(
         )
     if jnp.iscomplexobj(x) or jnp.iscomplexobj(y):
         raise TypeError("covariance needs real arrays. Stack .real and .imag.")
-    rows, dtype = len(x), jnp.promote_types(x.dtype, y.dtype)
+    rows, dtype = x.shape[0], jnp.promote_types(x.dtype, y.dtype)
     mask = weight = None
     if where is not None:
         if jnp.shape(where) not in ((), (rows,), (rows, 1)):

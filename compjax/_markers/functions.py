@@ -197,11 +197,14 @@ def track(
     value = widen(statistic)
     if jnp.iscomplexobj(value):
         raise TypeError("track needs a real array. Track .real and .imag apart.")
+    total: Any
     if isinstance(count, numbers.Real):
         if not (count >= 0 and float(count).is_integer()):
             raise ValueError(f"count must be a number of rows, but got {count}.")
         total, weight = int(float(count)), None
         value = value if total else jnp.zeros_like(value)
+    elif jax.export.is_symbolic_dim(count):  # type: ignore[arg-type]
+        total, weight = count, None
     else:
         total = None
         shape = value.shape if jnp.ndim(count) else ()

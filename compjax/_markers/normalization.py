@@ -1,5 +1,6 @@
 """Full Normalization, for `standardize` and for every framework's layer."""
 
+import copyreg
 import functools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -18,6 +19,13 @@ from compjax._markers.reduction import as_mask, reduce, widen
 
 exact_statistics = jax.make_user_context(False)
 """Whether markers will hold exact statistics, which then replace running averages."""
+
+conversion = jax.make_user_context(None)
+"""The `linen.convert` that is running, as a part of the key of JAX's trace caches.
+
+Without it, a block under `nn.jit` that was traced for the original model would keep its
+BatchNorm. Making a context changes every key, so it is made when compjax is imported.
+"""
 
 
 @functools.partial(jax.jit, static_argnames=["axes", "epsilon"])
@@ -138,7 +146,12 @@ def converted_class(cls: type, batch_norm: type, replacement: type) -> type:
         return cls
     if cls is batch_norm:
         return replacement
-    metaclass: Any = type(cls)
+    # Pickle finds a class by its name, which is the original's, unless its metaclass
+    # has a rule. So it gets a metaclass of its own.
+    metaclass: Any = type(type(cls).__name__, (type(cls),), {})
+    copyreg.pickle(
+        metaclass, lambda _: (converted_class, (cls, batch_norm, replacement))
+    )
     return metaclass(cls.__name__, (cls, replacement), {"__module__": cls.__module__})
 
 

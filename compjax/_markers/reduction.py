@@ -164,12 +164,12 @@ def _noise(
     axes: tuple[int, ...],
     mask: jax.Array | None,
 ) -> jax.Array:
-    """The squared standard error of the statistic ``value``. NaN for a single value."""
+    """The squared standard error of the statistic ``value``. -1 for a single value."""
     errors = marker.kind.errors(x - jnp.expand_dims(value, axes))
     (variance,), count = statistic_of(Mean(), jnp.square(errors), axes, mask)
     count = jnp.asarray(marker.total, x.dtype) if count is None else count
     count = spread(count, variance)
-    return jnp.where(count > 1, variance / (count - 1), jnp.nan)
+    return jnp.where(count > 1, variance / jnp.maximum(count - 1, 1), -1)
 
 
 def pool_and_mark(
@@ -223,7 +223,7 @@ def _mark_rows(marker: Marker[Kind], seen: Observation[jax.Array]) -> Parts:
         if weight is None
         else jnp.broadcast_to(spread(weight, statistic[0]), shape)
     )
-    noise = jnp.full_like(statistic[0], jnp.nan) if noise is None else noise
+    noise = jnp.full_like(statistic[0], -1) if noise is None else noise
 
     def to_rows(x: jax.Array) -> jax.Array:
         return lax.collapse(named.gather(x, marker.axis_names), 0, ids.ndim + 1)

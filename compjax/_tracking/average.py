@@ -118,7 +118,7 @@ class Average(NamedTuple):
         seen: Observation[jax.Array],
         probe: Parts,
     ) -> tuple[Parts, Parts | None, Report]:
-        if marker.total is not None:
+        if isinstance(marker.total, int):  # Not a symbolic size.
             seen = seen._replace(weight=float(marker.total))
         counts, blank, weights = self._weigh(marker, rates, seen)
         counts, weights = together((counts, weights))

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 from compjax._jaxpr import axes, roles
 from compjax._jaxpr.interpreter import Program
 from compjax._jaxpr.marker import Marker
+from compjax._mark.marked import Marked
 from compjax._markers import rates
 from compjax._markers.rates import Rate
+from compjax._rows.check import examine
 from compjax._tracking.estimates import check_match
 from compjax._tracking.state import (
     CompositionalState,
@@ -100,9 +102,7 @@ def gradient_estimator(
     settings = Settings(rate, adjoint_rate, warmup_steps, names)
 
     def init(params: Any, example_batch: Any) -> CompositionalState:
-        check_params(params)
-        program = trace_loss(loss_fn, params, example_batch, has_aux, names)
-        return init_state(program.markers)
+        return start(loss_fn, params, example_batch, has_aux, names)[0]
 
     def value_and_grad(params: Any, batch: Any, state: Any) -> tuple[Any, Any, Any]:
         old = find_state(state)
@@ -117,6 +117,18 @@ def gradient_estimator(
         return value, grads, replace_state(state, new)
 
     return GradientEstimator(init, value_and_grad)
+
+
+def start(
+    loss_fn: LossFn, params: Any, batch: Any, has_aux: bool, names: axes.Names
+) -> tuple[CompositionalState, Any]:
+    """Checks a loss, and returns its first state and the shapes of its output."""
+    check_params(params)
+    program = trace_loss(loss_fn, params, batch, has_aux, names)
+    state = init_state(program.markers)
+    if not isinstance(loss_fn, Marked):  # That has examined itself.
+        examine(loss_fn, program, params, batch, names).require()
+    return state, program.output
 
 
 def check_params(params: Any) -> None:

@@ -17,7 +17,7 @@ def evidence(
     """What a batch's revisited entries say about a table's rate, as four sums.
 
     Args:
-        noise: Each observation's sampling variance, or NaN.
+        noise: Each observation's sampling variance, or -1 if it is unknown.
         innovation: How far it lay from the entry's estimate.
         magnitude: The size of the statistic.
         votes: Which entries count.
@@ -33,7 +33,7 @@ def evidence(
         ],
         -1,
     )
-    votes &= jnp.isfinite(terms).all(-1)
+    votes &= (noise >= 0) & jnp.isfinite(terms).all(-1)
     return jnp.where(votes[..., None], terms, 0).reshape(-1, 4).sum(0)
 
 

@@ -9,7 +9,7 @@ import optax
 
 from compjax._jaxpr import axes
 from compjax._markers.rates import Rate
-from compjax._tracking.estimator import LossFn, gradient_estimator, trace_loss
+from compjax._tracking.estimator import LossFn, gradient_estimator, start
 from compjax._tracking.state import CompositionalState
 
 
@@ -64,15 +64,16 @@ def compositional_grad(
         loss, aux = value if has_aux else (value, None)
         return state._replace(loss=loss, aux=aux)
 
+    structures: set[Any] = set()  # Of the states so far, for `optax.tree_map_params`.
+
     def init(params: Any) -> CompositionalState:
         if _is_placeholder(params):
-            return CompositionalState._make(0 for _ in CompositionalState._fields)
-        state = estimator.init(params, example_batch)
+            return _outline(structures)
         names = axes.names(axis_name)
-        shapes = trace_loss(loss_fn, params, example_batch, has_aux, names).output
-        return record(
-            state, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-        )
+        state, shapes = start(loss_fn, _fast(params), example_batch, has_aux, names)
+        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+        structures.add(jax.tree.structure(state := record(state, zeros)))
+        return state
 
     def update(
         updates: Any, state: Any, params: Any = None, **extra_args: Any
@@ -96,7 +97,7 @@ def compositional_grad(
                 "passed on, as in TrainState, use compjax.gradient_estimator."
             )
         value, grads, state = estimator.value_and_grad(
-            params, extra_args["batch"], state
+            _fast(params), extra_args["batch"], state
         )
         return grads, record(state, value)
 
@@ -104,11 +105,21 @@ def compositional_grad(
 
 
 def _is_placeholder(params: Any) -> bool:
-    """Whether ``params`` is the leafless stand-in of `optax.tree_map_params`.
-
-    No loss can be traced with it. That function only needs a prefix of the state.
-    """
+    """Whether ``params`` is the leafless stand-in of `optax.tree_map_params`."""
     return not jax.tree.leaves(params) and not isinstance(params, dict | list | tuple)
+
+
+def _outline(structures: set[Any]) -> CompositionalState:
+    """The state's structure, or a prefix of it, as no loss can trace a stand-in."""
+    if len(structures) != 1:
+        return CompositionalState._make(0 for _ in CompositionalState._fields)
+    (structure,) = structures
+    return structure.unflatten([0] * structure.num_leaves)
+
+
+def _fast(params: Any) -> Any:
+    """The parameters at which the gradient is taken."""
+    return params.fast if isinstance(params, optax.LookaheadParams) else params
 
 
 def mcsgd(

@@ -1,0 +1,1 @@
+"""`mark`: turns the reductions over rows in a traced loss into markers."""

@@ -1,0 +1,1 @@
+"""Which axis of each value counts the batch's rows, and what the loss does along it."""
