@@ -36,6 +36,20 @@ METHODS = {
 SEEDS = 3
 
 
+def load(folder=None):
+    """Standardised images and their labels, for training and for the test."""
+    splits = (datasets.fashion_mnist(split, folder) for split in ("train", "t10k"))
+    return [
+        (jnp.asarray(x[..., None] - 0.286) / 0.353, jnp.asarray(y)) for x, y in splits
+    ]
+
+
+def schedule(steps):
+    """Each step's share of the learning rate."""
+    shape = optax.warmup_cosine_decay_schedule(0, 1, steps // 20, steps)
+    return shape(jnp.arange(steps))
+
+
 def order(labels, batches, epochs, seed):
     """The rows of each step's batch."""
     size = BATCHES[batches]
@@ -59,7 +73,7 @@ def compiled(network, method, size, large):
     if method == "Accumulated":  # As much as its micro-batches would decay it in turn.
         momentum **= micro_batches(size)
     model = NETWORKS[network](
-        METHODS[method], WIDTHS[network] * (4 if large else 1), momentum
+        METHODS.get(method, "batch"), WIDTHS[network] * (4 if large else 1), momentum
     )
     trained = compjax.linen.convert(model) if method == "FullNorm" else model
 
@@ -70,12 +84,15 @@ def compiled(network, method, size, large):
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
         return losses.mean(), new["batch_stats"]
 
+    tracked = method in ("FullNorm", "mark")
+    loss = compjax.mark(loss, (0, 0, None)) if method == "mark" else loss
+
     @jax.jit
     def train(images, labels, rows, seed, learning_rates):
         variables = model.init(jax.random.key(seed), images[:1], False)
         params, averages = variables["params"], variables.get("batch_stats", {})
         tx = optax.chain(optax.sgd(lambda step: learning_rates[step], momentum=0.9))
-        if method == "FullNorm":
+        if tracked:
             example = images[:1], labels[:1], averages
             tx = optax.chain(
                 compjax.compositional_grad(loss, example, has_aux=True), tx
@@ -84,7 +101,7 @@ def compiled(network, method, size, large):
         def step(carry, rows):
             params, averages, state = carry
             batch = images[rows], labels[rows], averages
-            if method == "FullNorm":
+            if tracked:
                 updates, state = tx.update(None, state, params, batch=batch)
                 averages = compjax.find_state(state).aux
             elif method == "Accumulated":  # The micro-batches are lanes of a vmap.
@@ -135,8 +152,7 @@ def measure(data, network, batches, method, epochs, large):
         rows = order(np.asarray(labels), batches, epochs, seed)
         if method == "Accumulated":
             rows = rows[: len(rows) // micro * micro].reshape(-1, micro, rows.shape[1])
-        schedule = optax.warmup_cosine_decay_schedule(0, 1, len(rows) // 20, len(rows))
-        shape = jnp.ones(len(rows)) if constant else schedule(jnp.arange(len(rows)))
+        shape = jnp.ones(len(rows)) if constant else schedule(len(rows))
         return train(images, labels, rows, seed, learning_rate * shape)
 
     def fit(learning_rate):
@@ -216,10 +232,7 @@ def main():
     parser.add_argument("--output", type=Path, default=Path("out/normalization.jsonl"))
     args = parser.parse_args()
 
-    splits = (datasets.fashion_mnist(split, args.data) for split in ("train", "t10k"))
-    data = [
-        (jnp.asarray(x[..., None] - 0.286) / 0.353, jnp.asarray(y)) for x, y in splits
-    ]
+    data = load(args.data)
     args.output.parent.mkdir(parents=True, exist_ok=True)
     args.output.touch()
 
