@@ -1,12 +1,14 @@
 """A jaxpr with its markers located, and a walk through it."""
 
 import collections
+import contextlib
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 from jax.extend import core, source_info_util
 
 from compjax._jaxpr.marker import Marker
@@ -65,6 +67,22 @@ def source_line(eqn: Any) -> str:
     """The user's file and line that made an equation."""
     place = source_info_util.summarize(eqn.source_info)
     return os.path.basename(re.sub(r"(:\d+)(:\d+)? .*", r"\1", place))
+
+
+@contextlib.contextmanager
+def in_place_of(eqn: Any, info: Any) -> Iterator[None]:
+    """Gives new equations the settings of ``eqn`` and the source of ``info``."""
+    stack = source_info_util.current_name_stack() + info.name_stack
+    with (
+        source_info_util.user_context(info.traceback, name_stack=stack),
+        eqn.ctx.manager,
+    ):
+        yield
+
+
+def uses_a_ref(eqn: Any) -> bool:
+    """Whether an equation reads or writes a `jax.Ref`."""
+    return any(isinstance(v.aval, jax.ref.AbstractRef) for v in eqn.invars)
 
 
 def bind(eqn: Any, operands: Sequence[Any]) -> Sequence[Any]:

@@ -7,13 +7,19 @@ own, so what an analysis finds can be filed under an operation or a value.
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend import core, source_info_util
+from jax.extend import core
 
-from compjax._jaxpr.body import inner_jaxprs, scan_layout, source_line
+from compjax._jaxpr.body import (
+    in_place_of,
+    inner_jaxprs,
+    scan_layout,
+    source_line,
+    uses_a_ref,
+)
 from compjax._jaxpr.interpreter import explicit_shardings
 from compjax._jaxpr.primitive import PER_BATCH, SCOPE
 
@@ -88,16 +94,9 @@ class Op:
             )
         return self.name in ("custom_vjp_call", "while")
 
-    @contextlib.contextmanager
-    def context(self) -> Iterator[None]:
+    def context(self) -> contextlib.AbstractContextManager[None]:
         """Makes new equations look as if they came from this one's line."""
-        info = self.source_info
-        stack = source_info_util.current_name_stack() + info.name_stack
-        with (
-            source_info_util.user_context(info.traceback, name_stack=stack),
-            self.eqn.ctx.manager,
-        ):
-            yield
+        return in_place_of(self.eqn, self.source_info)
 
     def __str__(self) -> str:
         """Its line. For a line of an installed library, also the user's."""
@@ -219,7 +218,7 @@ class Analysis[T]:
             operands = self.operands(op)
             if op.bodies:
                 flows = self.call(op, operands)
-            elif any(isinstance(v.aval, jax.ref.AbstractRef) for v in op.inputs):
+            elif uses_a_ref(op.eqn):
                 self._stored = [self.join(self._stored + operands)]
                 flows = self._stored * len(op.outputs)
             else:
@@ -255,6 +254,11 @@ class Analysis[T]:
                 break
             operands[start : start + size] = joined
         return joined + outputs[size:]
+
+
+def firsts(columns: Iterable[Iterable[Any]]) -> list[Any]:
+    """For each field of some flows, the first that is set: the earliest to blame."""
+    return [next(filter(None, column), None) for column in columns]
 
 
 class Numbering:

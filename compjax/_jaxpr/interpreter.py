@@ -12,11 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import source_info_util
 from jax.sharding import PartitionSpec
 
 from compjax._jaxpr import axes
-from compjax._jaxpr.body import Body, Site, bind, parse, scan_layout, walk
+from compjax._jaxpr.body import Body, Site, bind, in_place_of, parse, scan_layout, walk
 from compjax._jaxpr.marker import Marker
 from compjax._jaxpr.primitive import Marking, Observation, Parts, marking, unpack
 
@@ -85,12 +84,7 @@ class Program:
             results: _Trees = {}
 
             def apply(eqn: Any, site: Site, operands: list[Any]) -> Sequence[Any]:
-                info = eqn.source_info
-                stack = source_info_util.current_name_stack() + info.name_stack
-                with (
-                    source_info_util.user_context(info.traceback, name_stack=stack),
-                    eqn.ctx.manager,
-                ):
+                with in_place_of(eqn, eqn.source_info):
                     if site is None:
                         return evaluate(eqn, operands)
                     if isinstance(site, int):

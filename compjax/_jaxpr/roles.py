@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from compjax._jaxpr.body import Body, Site, scan_layout, walk
+from compjax._jaxpr.body import Body, Site, scan_layout, uses_a_ref, walk
 from compjax._jaxpr.interpreter import Program
 from compjax._jaxpr.marker import Marker
 
@@ -86,7 +86,7 @@ def analyse(program: Program, params: Any, batch: Any, depth: bool = False) -> R
             if (position := divisor(eqn)) is not None:
                 divisors.append(operands[position])
             flow = _through(name, operands)
-            if any(isinstance(v.aval, jax.ref.AbstractRef) for v in eqn.invars):
+            if uses_a_ref(eqn):
                 flow = stored[0] = _through(name, [flow, *stored])
             return [
                 flow if jnp.issubdtype(_dtype(v.aval), jnp.inexact) else _constant(flow)

@@ -10,7 +10,7 @@ from compjax._jaxpr.primitive import SCOPE, marker_p
 from compjax._rows import check, traces
 from compjax._rows.growth import Growth, Growths
 from compjax._rows.mixing import Fault, Flow, Mixing
-from compjax._rows.operations import is_peak, is_sum
+from compjax._rows.operations import is_sum
 
 
 class Plan:
@@ -49,9 +49,8 @@ class Plan:
         self.growth = Growths(self.axes, back, (rows, prime * rows), self.number)
         self.outputs = self.growth.outputs(large, small)
         self.size, self.sized, self.sized_twins = prime * rows, large, self.twins
-        peaks = [op for op in self._behind(self.flows[0]) if is_peak(op, self.axes)]
-        if peaks and self.outputs[0].on_a_peak:
-            raise ValueError(check.mixes(Fault(peaks[0], "takes a maximum over rows")))
+        if self.outputs[0].on_a_peak and (peak := self.mixing.peak(self.flows[0])):
+            raise ValueError(check.mixes(peak))
 
     def _leave_to_marker(self, op: Op) -> None:
         """Makes the sums that a `track` was given part of that marker's own code."""
@@ -68,14 +67,8 @@ class Plan:
     def _fault(self, flow: Flow) -> Fault | None:
         return None if self.mixing.tables else flow.fault or flow.doubt or flow.position
 
-    def _behind(self, flow: Flow) -> list[Op]:
-        """The sums and maxima over rows that a value depends on."""
-        return [
-            op for op, bit in self.mixing.reductions.items() if flow.reductions & bit
-        ]
-
     def _check_reductions(self) -> None:
-        for op in self._behind(self.flows[0]):
+        for op in self.mixing.behind(self.flows[0]):
             if op.sealed:
                 raise ValueError(
                     f"The `{op.name}` over rows at {op} is inside a `while_loop` or a "
@@ -106,7 +99,9 @@ class Plan:
     def reductions(self) -> list[Op]:
         """The large trace's operations that become markers."""
         flow = self.mixing.join(list(itertools.compress(self.flows, self.defined)))
-        return [op for op in self._behind(flow) if len(self.axes(op.inputs[0])) < 2]
+        return [
+            op for op in self.mixing.behind(flow) if len(self.axes(op.inputs[0])) < 2
+        ]
 
     @property
     def needs_size(self) -> bool:

@@ -197,9 +197,8 @@ class Sums:
         if centre is None or len(x.shape) > 2 or not real or self.plan.degree(x):
             return None
         offset = fetch(centre)
-        return jnp.moveaxis(fetch(x), axis, 0), offset.squeeze(
-            axis
-        ) if offset.ndim else offset
+        offset = offset.squeeze(axis) if offset.ndim else offset
+        return jnp.moveaxis(fetch(x), axis, 0), offset
 
     def _tracked(self, op: Op, total: jax.Array, count: int) -> jax.Array:
         unit = count * self.plan.size ** (self.plan.degree(op.outputs[0]) - 1)

@@ -14,7 +14,7 @@ from compjax._rows import traces
 from compjax._rows.growth import Growths
 from compjax._rows.leaves import Ties
 from compjax._rows.mixing import Fault, Flow, Mixing
-from compjax._rows.operations import RowAxes, is_peak
+from compjax._rows.operations import RowAxes
 from compjax._rows.unmarked import Use, Uses
 
 PER_BATCH_REMEDY = "If it is meant for each batch alone, wrap it in compjax.per_batch."
@@ -147,8 +147,6 @@ def _examine(
     fault = flow.fault or ((flow.doubt or flow.position) if exact else None)
     if strict and fault:
         return Findings(f"{mixes(fault)} {_AXES}", sequence=mixing.sequence)
-    found = [op for op, bit in mixing.reductions.items() if flow.reductions & bit]
-    peaks = [op for op in found if strict and is_peak(op, axes)]
     unmarked = use.biased or (use.divisor if use.owed or exact else None)
     if unmarked and len(axes(unmarked.inputs[0])) < 2:
         return Findings(
@@ -157,8 +155,8 @@ def _examine(
             "data's. Wrap the loss in compjax.mark, or write compjax.mean there. "
             f"{PER_BATCH_REMEDY} {_AXES}"
         )
-    if peaks:
-        return Findings(mixes(Fault(peaks[0], "takes a maximum over rows")))
+    if strict and (peak := mixing.peak(flow)):
+        return Findings(mixes(peak))
     return Findings(random=next(iter(mixing.random), None))
 
 

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from compjax._jaxpr.graph import RESHAPES, Analysis, Graph, Op, Value
+from compjax._jaxpr.graph import Analysis, Graph, Op, Value, firsts
 from compjax._jaxpr.primitive import marker_p
-from compjax._rows.operations import RowAxes, is_peak, is_sum
+from compjax._rows.operations import LINEAR, PRODUCTS, RowAxes, is_peak, is_sum
 from compjax._rows.traces import differing, scalar
 
 
@@ -59,17 +59,12 @@ class Growth(NamedTuple):
 
 
 _NEGLIGIBLE = 1e-4  # As a correction to the number of rows: an epsilon.
-_LINEAR = RESHAPES | frozenset(
-    "add add_any concatenate neg pad psum psum_invariant pvary real reduce_sum "
-    "reshard sharding_constraint stack stop_gradient".split()
-)
 _CHOICES = frozenset("abs clamp max min reduce_max reduce_min pmax".split())
 _TESTS = frozenset("argmax argmin eq ge gt is_finite le lt ne sign".split())
 _SHUFFLES = frozenset(
     "concatenate dynamic_slice gather rev slice split unstack".split()
 )
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2}
-_PRODUCTS = frozenset({"mul", "dot_general", "conv_general_dilated"})
 
 
 class Growths(Analysis[Growth]):
@@ -179,8 +174,7 @@ def _blamed(flows: Sequence[Growth], degree: complex = 0, shift: complex = 0) ->
     """A value computed from others, with their flaws."""
     flaws = zip(Growth()[4:], *(x[4:] for x in flows), strict=True)
     constant = all(x.constant for x in flows)
-    found = (next(filter(None, x), None) for x in flaws)
-    return Growth._make([_tidy(degree), _tidy(shift), False, constant, *found])
+    return Growth._make([_tidy(degree), _tidy(shift), False, constant, *firsts(flaws)])
 
 
 def _curved(op: Op, flows: Sequence[Growth]) -> Growth:
@@ -224,7 +218,7 @@ def _through(op: Op, flows: list[Growth]) -> Growth:
     if not flows:
         return Growth(constant=True)
     if all(x.flat for x in flows):
-        if name == "select_n" or name in _LINEAR:
+        if name == "select_n" or name in LINEAR:
             zero = all(x.zero for x in flows[name == "select_n" :])
             return _blamed(flows)._replace(zero=zero)
         return _blamed(flows)
@@ -240,7 +234,7 @@ def _through(op: Op, flows: list[Growth]) -> Growth:
     if name == "select_n":
         flow = _largest(op, flows[1:])
         return _blamed([flow, a], flow.degree, flow.shift)
-    if name in _LINEAR or name in _CHOICES or (name == "reduce_prod" and a.constant):
+    if name in LINEAR or name in _CHOICES or (name == "reduce_prod" and a.constant):
         return _largest(op, flows)
     if name in _TESTS and (name == "is_finite" or not (a.shift or b.shift)):
         return _blamed([_largest(op, flows)])
@@ -255,7 +249,7 @@ def _through(op: Op, flows: list[Growth]) -> Growth:
             return _curved(op, flows)
         factor = factor if name == "mul" else 1 / factor
         return _blamed(flows, flows[1 - k].degree, flows[1 - k].shift * factor)
-    if name in _PRODUCTS or name == "div":
+    if name in PRODUCTS or name == "div":
         return _blamed(flows, a.degree + (-b.degree if name == "div" else b.degree))
     power = op.params["y"] if name == "integer_pow" else _POWERS.get(name)
     power = scalar(op.inputs[1]) if name == "pow" and b.flat else power

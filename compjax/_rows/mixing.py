@@ -1,13 +1,15 @@
 """Finds where a function sums over rows, and where it mixes them in any other way."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from compjax._jaxpr.body import scan_layout
-from compjax._jaxpr.graph import Analysis, Op, Value
+from compjax._jaxpr.graph import Analysis, Op, Value, firsts
 from compjax._jaxpr.primitive import PER_BATCH, marker_p
 from compjax._rows.operations import along, is_peak, is_position, is_sum
 from compjax._rows.traces import concrete
@@ -96,12 +98,18 @@ class Mixing(Analysis[Flow]):
     def join(self, flows: Sequence[Flow]) -> Flow:
         if len(flows) == 1:
             return flows[0]
-        *firsts, masks, strides, splits = zip(Flow(), *flows, strict=True)
-        reductions = 0
-        for mask in masks:
-            reductions |= mask
-        found = [next(filter(None, x), None) for x in firsts]
-        return Flow._make([*found, reductions, max(strides), max(splits)])
+        *blames, masks, strides, splits = zip(Flow(), *flows, strict=True)
+        reductions = functools.reduce(operator.or_, masks)
+        return Flow._make([*firsts(blames), reductions, max(strides), max(splits)])
+
+    def behind(self, flow: Flow) -> list[Op]:
+        """The sums and maxima over rows that a value depends on."""
+        return [op for op, bit in self.reductions.items() if flow.reductions & bit]
+
+    def peak(self, flow: Flow) -> Fault | None:
+        """The first of those maxima."""
+        peaks = (op for op in self.behind(flow) if is_peak(op, self.axes))
+        return next((Fault(op, "takes a maximum over rows") for op in peaks), None)
 
     def step(self, op: Op, operands: list[Flow]) -> Flow:
         flow = self.join(self._explained(op, operands))

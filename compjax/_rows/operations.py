@@ -4,11 +4,16 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from compjax._jaxpr.graph import Op, Value
+from compjax._jaxpr.graph import RESHAPES, Op, Value
 from compjax._rows.traces import concrete, scalar
 
 type RowAxes = Callable[[Value], tuple[int, ...]]
 
+LINEAR = RESHAPES | frozenset(
+    "add add_any concatenate neg pad psum psum_invariant pvary real reduce_sum "
+    "reshard sharding_constraint stack stop_gradient".split()
+)
+PRODUCTS = frozenset({"mul", "dot_general", "conv_general_dilated"})
 _MATRIX = frozenset("cholesky eig eigh geqrf householder_product lu qr svd".split())
 
 

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from compjax._jaxpr.graph import RESHAPES, Analysis, Op, Value
+from compjax._jaxpr.graph import Analysis, Op, Value, firsts
 from compjax._jaxpr.primitive import marker_p
-from compjax._rows.operations import RowAxes, is_sum
+from compjax._rows.operations import LINEAR, PRODUCTS, RowAxes, is_sum
 from compjax._rows.traces import scalar
 
 
@@ -42,14 +42,9 @@ class Use(NamedTuple):
     owed: int = 0
 
 
-_LINEAR = RESHAPES | frozenset(
-    "add add_any concatenate cumsum dynamic_update_slice neg pad psum psum_invariant "
-    "pvary real reduce_sum reshard sharding_constraint stack stop_gradient sub".split()
-)
-_PRODUCTS = frozenset({"mul", "dot_general", "conv_general_dilated"})
-_GUARDS = frozenset(
-    "clamp eq ge gt le lt max min ne".split()
-)  # What keeps a count from 0.
+_LINEAR = LINEAR | {"cumsum", "dynamic_update_slice", "sub"}
+# What keeps a count from 0.
+_GUARDS = frozenset("clamp eq ge gt le lt max min ne".split())
 
 
 class Uses(Analysis[Use]):
@@ -66,10 +61,8 @@ class Uses(Analysis[Use]):
         if len(flows) == 1:
             return flows[0]
         columns = list(zip(Use(), *flows, strict=True))
-        firsts = [next(filter(None, x), None) for x in columns[:3]]
-        flow = Use._make(
-            firsts + [functools.reduce(operator.or_, x) for x in columns[3:]]
-        )
+        masks = [functools.reduce(operator.or_, x) for x in columns[3:]]
+        flow = Use._make(firsts(columns[:3]) + masks)
         pure = not flow.trained and all(x.counted for x in flows if x.varies)
         return flow if pure else flow._replace(counted=0)
 
@@ -110,7 +103,7 @@ class Uses(Analysis[Use]):
             return _weighed(self.guarded(op, a, self.join(operands[1:])), a)
         if name in ("add", "sub") and a.varies and b.varies:
             return flow._replace(weights=a.weights & b.weights)
-        if name in _PRODUCTS or (name == "div" and not b.total):
+        if name in PRODUCTS or (name == "div" and not b.total):
             flow = _biased(flow, (b.varies and a.total) or (a.varies and b.total))
             flow = _biased(flow, name == "div" and b.divisor)
             if a.varies and b.varies:
