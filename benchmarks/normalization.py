@@ -22,6 +22,7 @@ from tqdm import tqdm
 import compjax
 from benchmarks import datasets, networks
 from benchmarks.datasets import shuffled
+from benchmarks.training import climb
 
 NETWORKS = {"resnet": networks.ResNet, "mlp": networks.MLP, "cnn": networks.CNN}
 WIDTHS = {"resnet": 8, "mlp": 64, "cnn": 8}
@@ -127,18 +128,6 @@ def compiled(network, method, size, large):
         )
 
     return train, accuracy
-
-
-def climb(score, start, reach=5):
-    """The best of ``start * 3**i``, going uphill until both neighbours are worse."""
-    scores, best = {}, 0
-    while True:
-        for i in (best - 1, best, best + 1):
-            if i not in scores and abs(i) <= reach:
-                scores[i] = score(start * 3.0**i)
-        if max(scores.values()) == scores[best]:
-            return start * 3.0**best
-        best = max(scores, key=scores.get)
 
 
 def measure(data, network, batches, method, epochs, large):

@@ -16,12 +16,14 @@ from compjax._markers.functions import (
     standardize,
     track,
 )
+from compjax._markers.input_grad import input_grad
 from compjax._saved.restore import restore
 from compjax._sweep.grid import Sweep, sweep
 from compjax._tracking.estimates import Estimate
 from compjax._tracking.estimator import GradientEstimator, gradient_estimator
 from compjax._tracking.inspection import summary, with_estimates
 from compjax._tracking.state import CompositionalState, find_state
+from compjax._tracking.surrogate import surrogate
 from compjax._tracking.transform import compositional_grad, mcsgd
 
 __version__ = "0.1.0.dev0"
@@ -42,6 +44,7 @@ __all__ = [
     "exact_value_and_grad",
     "find_state",
     "gradient_estimator",
+    "input_grad",
     "logmeanexp",
     "losses",
     "mark",
@@ -52,6 +55,7 @@ __all__ = [
     "restore",
     "standardize",
     "summary",
+    "surrogate",
     "sweep",
     "track",
     "with_estimates",

@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,26 @@ from flax import linen as nn
 from flax.linen.dtypes import canonicalize_dtype
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from compjax._markers.normalization import conversion, full_norm, nothing_to_convert
+from compjax._markers.adoption import adopted
+from compjax._markers.normalization import (
+    Layer,
+    adopting,
+    conversion,
+    full_norm,
+    nothing_to_convert,
+    show,
+)
 
-__all__ = ["FullNorm", "convert"]
+__all__ = ["FullNorm", "adopt", "convert"]
 
 _BATCH_NORM_CALL: Any = nn.BatchNorm.__call__.__wrapped__  # type: ignore[attr-defined]
+
+_VARIABLES = [
+    ("batch_stats", "mean"),
+    ("batch_stats", "var"),
+    ("params", "scale"),
+    ("params", "bias"),
+]
 
 
 def _call(
@@ -30,8 +45,17 @@ def _call(
     frozen = nn.merge_param(
         "use_running_average", layer.use_running_average, use_running_average
     )
+    options: Any = {
+        "path": "/".join(layer.path),
+        "epsilon": layer.epsilon,
+        "mask": mask,
+    }
     if frozen:
-        return _BATCH_NORM_CALL(layer, x, use_running_average, mask=mask)
+        output = _BATCH_NORM_CALL(layer, x, use_running_average, mask=mask)
+        if adopting.value:
+            kept: Any = [layer.get_variable("batch_stats", k) for k in ("mean", "var")]
+            show(x, layer.axis, tuple(kept), **options)
+        return output
 
     shape = [x.shape[axis] for axis in sorted(normalize_axis_tuple(layer.axis, x.ndim))]
     dtype, stored = layer.dtype or x.dtype, layer.param_dtype
@@ -49,13 +73,10 @@ def _call(
     step = full_norm(
         jnp.asarray(x, dtype),
         layer.axis,
-        scale,
-        bias,
-        path="/".join(layer.path),
-        epsilon=layer.epsilon,
-        mask=mask,
+        Layer(mean.value, variance.value, scale, bias),
         axis_name=layer.axis_name if training else None,
         axis_index_groups=layer.axis_index_groups,
+        **options,
     )
     if training:
         averages = step.running(mean.value, variance.value, layer.momentum, dtype)
@@ -141,6 +162,52 @@ def convert[M: nn.Module](model: M) -> M:
         lambda self, _: (convert, (_recast(self, cls),))
     )
     return _recast(model, type(cls.__name__, (cls,), methods))
+
+
+def adopt[V](
+    forward: Callable[[V, Any], Any],
+    variables: V,
+    batches: Iterable[Any],
+    *,
+    progress: bool = False,
+) -> V:
+    """Returns a pretrained model's variables, written in new data's statistics.
+
+    Call it before fine-tuning. Each BatchNorm's running averages become the moments of
+    its input on ``batches``, and its scale and bias change so that the model computes
+    what it did. Training then starts from the pretrained function.
+
+    Args:
+        forward: ``forward(variables, batch)``, which runs the model in inference mode.
+        variables: The dict with ``"params"`` and ``"batch_stats"``.
+        batches: The new data. It is read once, and may be ragged.
+        progress: Whether to show a bar. It needs `tqdm`.
+
+    Raises:
+        ValueError: With its path, for a layer that lacks a scale or a bias.
+    """
+
+    def intercepted(variables: V, batch: Any) -> Any:
+        with _Interceptor().active():
+            return forward(variables, batch)
+
+    keyed, structure = jax.tree.flatten_with_path(variables)
+    # A leaf may lie in a box, such as `nn.Partitioned`, whose own key is left out.
+    names = [
+        "/".join(str(k.key) for k in keys if hasattr(k, "key")) for keys, _ in keyed
+    ]
+    leaves, places = [x for _, x in keyed], {name: i for i, name in enumerate(names)}
+
+    def find(path: str) -> list[int | None]:
+        return [places.get("/".join(filter(None, (a, path, b)))) for a, b in _VARIABLES]
+
+    def read(path: str) -> Layer:
+        return Layer._make(None if i is None else leaves[i] for i in find(path))
+
+    for path, layer in adopted(intercepted, variables, batches, read, progress).items():
+        for place, value in zip(find(path), layer, strict=True):
+            leaves[cast(int, place)] = value
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _recast[M: nn.Module](model: M, cls: type[M]) -> M:

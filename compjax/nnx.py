@@ -1,6 +1,6 @@
 """Full Normalization and the compositional gradient for Flax NNX."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -10,10 +10,14 @@ from flax.nnx.nn.dtypes import canonicalize_dtype
 
 from compjax._jaxpr import axes
 from compjax._mark.marked import Marked
+from compjax._markers.adoption import adopted
 from compjax._markers.normalization import (
+    Layer,
+    adopting,
     converted_class,
     full_norm,
     nothing_to_convert,
+    show,
 )
 from compjax._tracking.estimator import (
     GradientEstimator,
@@ -21,7 +25,7 @@ from compjax._tracking.estimator import (
     trace_loss,
 )
 
-__all__ = ["CompositionalGrad", "FullNorm", "convert"]
+__all__ = ["CompositionalGrad", "FullNorm", "adopt", "convert"]
 
 
 class FullNorm(nnx.BatchNorm):
@@ -45,29 +49,36 @@ class FullNorm(nnx.BatchNorm):
         """Normalises ``x``. See `flax.nnx.BatchNorm`."""
         if use_running_average is None:
             use_running_average = self.use_running_average
+        options: Any = {"path": self._path, "epsilon": self.epsilon, "mask": mask}
         if use_running_average or use_running_average is None:  # None raises there.
+            if adopting.value:
+                show(x, self.axis, _layer(self)[:2], **options)
             return super().__call__(x, use_running_average, mask=mask)
 
-        mean, variance = self.mean[...], self.var[...]
-        scale, bias = (None if p is None else p[...] for p in (self.scale, self.bias))
+        mean, variance, scale, bias = _layer(self)
         x, _, _, scale, bias = self.promote_dtype(
             (x, mean, variance, scale, bias), dtype=self.dtype
         )
         step = full_norm(
             x,
             self.axis,
-            scale,
-            bias,
-            path=self._path,
-            epsilon=self.epsilon,
-            mask=mask,
+            Layer(mean, variance, scale, bias),
             axis_name=self.axis_name,
             axis_index_groups=self.axis_index_groups,
+            **options,
         )
         dtype = jnp.promote_types(x.dtype, jnp.float32)
         averages = step.running(mean, variance, self.momentum, dtype)
         self.mean[...], self.var[...] = jax.lax.stop_gradient(averages)
         return step.output.astype(canonicalize_dtype(x, scale, bias, dtype=self.dtype))
+
+
+def _parts(layer: nnx.BatchNorm) -> tuple[Any, ...]:
+    return layer.mean, layer.var, layer.scale, layer.bias
+
+
+def _layer(layer: nnx.BatchNorm) -> Layer:
+    return Layer._make(None if x is None else x[...] for x in _parts(layer))
 
 
 def convert[M: nnx.Module](model: M) -> M:
@@ -79,19 +90,59 @@ def convert[M: nnx.Module](model: M) -> M:
         ValueError: If the model has no BatchNorm.
     """
     model = nnx.clone(model)
-    layers = [x for _, x in nnx.iter_graph(model) if isinstance(x, nnx.BatchNorm)]
-    if not layers:
+    if not (layers := _layers(model).values()):
         raise nothing_to_convert(model, "flax.nnx.BatchNorm")
     for layer in layers:
-        cls = converted_class(type(layer), nnx.BatchNorm, FullNorm)
+        cls: Any = type(layer)
+        cls = converted_class(cls, nnx.BatchNorm, FullNorm)
         object.__setattr__(layer, "__class__", cls)
     return _name_layers(model)
 
 
+def adopt[M: nnx.Module](
+    forward: Callable[[M, Any], Any],
+    model: M,
+    batches: Iterable[Any],
+    *,
+    progress: bool = False,
+) -> M:
+    """Returns a copy of a pretrained model, written in new data's statistics.
+
+    ``forward(model, batch)`` runs it in inference mode. It gets a copy, so it may call
+    ``model.eval()``. The rest is as for `compjax.linen.adopt`.
+    """
+    graph, state = nnx.split(convert(model))
+    layers = _layers(model := nnx.clone(model))
+
+    def pure(state: Any, batch: Any) -> None:
+        forward(nnx.merge(graph, state, copy=True), batch)
+
+    def read(path: str) -> Layer:
+        return _layer(layers[path]) if path in layers else Layer._make([None] * 4)
+
+    owners: dict[int, str] = {}
+    for path, new in adopted(pure, state, batches, read, progress).items():
+        for variable, value in zip(_parts(layers[path]), new, strict=True):
+            if owners.setdefault(id(variable), path) != path:
+                raise ValueError(
+                    f"The BatchNorms {owners[id(variable)]!r} and {path!r} share a "
+                    "variable, which cannot suit the statistics of both. Give each its "
+                    "own, or share the whole layer."
+                )
+            variable[...] = value
+    return model
+
+
+def _layers(model: nnx.Module) -> dict[str, Any]:
+    """Each BatchNorm, by its path."""
+    nodes = {"/".join(map(str, path)): x for path, x in nnx.iter_graph(model)}
+    return {path: x for path, x in nodes.items() if isinstance(x, nnx.BatchNorm)}
+
+
 def _name_layers[M: nnx.Module](model: M) -> M:
-    for path, node in nnx.iter_graph(model):
-        if isinstance(node, FullNorm):
-            node._path = "/".join(map(str, path))
+    for path, layer in _layers(model).items():
+        if isinstance(layer, FullNorm):
+            layer._path = path
     return model
 
 

@@ -123,8 +123,7 @@ def _calibrated(
         trackers[marker.key] = kept._replace(value=value, counts=counts)
     # The estimates rest on a pass now, which an untuned rate would forget.
     shared = old.shared
-    aged = shared.tuner._replace(age=jnp.maximum(shared.tuner.age, steps))
-    tuner = select(old.started, shared.tuner, rate.at_slowest(aged, True))
+    tuner = rate.at_slowest(shared.tuner, ~old.started, steps)
     new = old.estimates.with_trackers(trackers), pack(shared._replace(tuner=tuner))
     return new, jnp.array([all_finite(total.value) for total in totals])
 

@@ -72,6 +72,11 @@ def average[T](tree: T, axes: Names) -> T:
     return lax.pmean(tree, axes) if axes else tree
 
 
+def agreed(x: jax.Array, axes: Names) -> jax.Array:
+    """Averages ``x`` over the axes, unless it is known to be the same along them."""
+    return average(average_varying(x, axes), unchecked(axes))
+
+
 def common(x: jax.Array, axes: Names, otherwise: float) -> jax.Array:
     """``x`` if it is the same on every shard."""
     if not axes:

@@ -230,7 +230,8 @@ def _marker(eqn: Any, index: int, scope: _Scope) -> Marker:
         raise ValueError(
             f"The {marker} is differentiated inside the loss (by `jax.grad`, `jvp` or "
             "`vjp`), and its derivative would be an untracked mini-batch mean. "
-            "Compute the marker outside the differentiated function."
+            "Use compjax.input_grad for jax.grad, which holds the statistics fixed, or "
+            "compute the marker outside the differentiated function."
         )
     unpooled = scope.unchecked_axes - set(marker.axis_names)
     for operand in eqn.invars if scope.mesh_axes else ():

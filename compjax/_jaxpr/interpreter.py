@@ -72,8 +72,14 @@ class Program:
             The result is all zeros for a marker in a branch that was not taken.
         """
 
-        def replace(marker: Marker, given: Any, operands: Sequence[Any]) -> Any:
+        def replace(
+            marker: Marker, given: Any, operands: Sequence[Any], priors: dict[Any, Any]
+        ) -> Any:
             seen = unpack([jnp.asarray(x) for x in operands], marker)
+            layer = marker.name or marker.key, marker.parts
+            if marker.moved:  # It gets what the layer's first call saw, if in reach.
+                seen = seen._replace(prior=priors.get(layer))
+            priors[layer] = seen.prior
             whole = jax.tree.map(axes.replicate, seen)
             if marker.total is not None:
                 whole = whole._replace(weight=jnp.asarray(marker.total, marker.dtype))
@@ -82,6 +88,7 @@ class Program:
 
         def run(body: Body, args: Sequence[Any], given: _Trees) -> Any:
             results: _Trees = {}
+            priors: dict[Any, Any] = {}
 
             def apply(eqn: Any, site: Site, operands: list[Any]) -> Sequence[Any]:
                 with in_place_of(eqn, eqn.source_info):
@@ -89,7 +96,9 @@ class Program:
                         return evaluate(eqn, operands)
                     if isinstance(site, int):
                         marker = self.markers[site]
-                        outputs, results[site] = replace(marker, given[site], operands)
+                        outputs, results[site] = replace(
+                            marker, given[site], operands, priors
+                        )
                         return outputs
                     calls = [functools.partial(run, inner) for inner in site]
                     within = {i: given[i] for inner in site for i in inner.span}

@@ -18,6 +18,7 @@ class Marker[K]:
         size: For a table, its number of rows.
         axis_names: The named axes that the statistic is pooled over.
         layer: Whether the name is a path. A layer may be called more than once.
+        prior: Whether the layer's running averages come with the statistic.
         smooth: Whether only a normalisation with an epsilon reads it.
         total: The number of values behind each entry. None if an operand counts them.
         lanes: The number of leading axes that `jax.vmap` added.
@@ -37,6 +38,7 @@ class Marker[K]:
         nested: Whether the gradient needs an estimate of it.
         coefficient: Whether it needs none, yet multiplies a parameter.
         divisor: Whether the loss divides by something that depends on it.
+        moved: Whether an earlier call of the layer has moved those running averages.
     """
 
     kind: K
@@ -45,6 +47,7 @@ class Marker[K]:
     size: int | None = None
     axis_names: tuple[Hashable, ...] = ()
     layer: bool = False
+    prior: bool = False
     smooth: bool = False
     total: int | None = None
     lanes: int = 0
@@ -64,6 +67,7 @@ class Marker[K]:
     nested: bool = False
     coefficient: bool = False
     divisor: bool = False
+    moved: bool = False
 
     @property
     def shapes(self) -> tuple[Shape, ...]:

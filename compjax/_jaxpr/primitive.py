@@ -28,12 +28,15 @@ class Observation[T](NamedTuple):
         weight: The number of values behind its entries, unless `Marker.total` says.
         noise: For a table, the sampling variance of each entry, or -1 if unknown.
         ids: For a table, each row's place in it.
+        prior: For a layer, its running averages. They have size 1 along the lanes
+            that share them.
     """
 
     statistic: tuple[T, ...]
     weight: Any = None
     noise: Any = None
     ids: Any = None
+    prior: Any = None
 
 
 SCOPE = "compjax"
@@ -67,10 +70,12 @@ def bind(seen: Observation[jax.Array], marker: Marker) -> Parts:
 
 def unpack[T](operands: Sequence[T], marker: Marker) -> Observation[T]:
     """The argument of `bind`, from the primitive's operands."""
-    rest = list(operands)
+    rest, prior = list(operands), None
+    if marker.prior:
+        rest, prior = rest[:-2], tuple(rest[-2:])
     ids, noise = (None, None) if marker.size is None else (rest.pop(), rest.pop())
     weight = rest.pop() if marker.total is None else None
-    return Observation(tuple(rest), weight, noise, ids)
+    return Observation(tuple(rest), weight, noise, ids, prior)
 
 
 def _identity(*operands: Any, marker: Marker) -> list[Any]:
@@ -87,15 +92,18 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, marker: Marker) -> 
 def _batch(
     axis: Any, operands: Sequence[Any], dims: Sequence[Any], *, marker: Marker
 ) -> Any:
-    if all(dim is None for dim in dims):
-        outputs = marker_p.bind(*operands, marker=marker)
+    pairs, own = list(zip(operands, dims, strict=True)), len(dims) - 2 * marker.prior
+    prior = [batching.bdim_at_front(x, dim, 1) for x, dim in pairs[own:]]
+    if all(dim is None for dim in dims[:own]):
+        outputs = marker_p.bind(*operands[:own], *(x[0] for x in prior), marker=marker)
         return outputs, [None] * len(outputs)
     mapped = [
         batching.bdim_at_front(x, dim, axis.size, mesh_axis=axis.explicit_mesh_axis)
-        for x, dim in zip(operands, dims, strict=True)
+        for x, dim in pairs[:own]
     ]
     if marker.size is None:  # Each lane has its own estimate.
-        outputs = marker_p.bind(*mapped, marker=marker.replace(lanes=marker.lanes + 1))
+        marker = marker.replace(lanes=marker.lanes + 1)
+        outputs = marker_p.bind(*mapped, *prior, marker=marker)
     elif dims[-1] is None:  # The ids are shared: each lane is a column of the table.
         columns = [jnp.moveaxis(x, 0, -1) for x in mapped[:-1]]
         outputs = marker_p.bind(*columns, operands[-1], marker=marker)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from compjax._jaxpr.body import Body, Site, scan_layout, uses_a_ref, walk
 from compjax._jaxpr.interpreter import Program
 from compjax._jaxpr.marker import Marker
+from compjax._jaxpr.primitive import unpack
 
 LINEAR = frozenset(
     "add add_any broadcast_in_dim concatenate convert_element_type neg psum "
@@ -74,6 +75,7 @@ def analyse(program: Program, params: Any, batch: Any, depth: bool = False) -> R
     Finding the ``depth`` takes time in proportion to the length of each scan.
     """
     inputs: dict[int, _Flow] = {}
+    moved: set[int] = set()
     divisors = [_Flow()]
     stored = [_Flow()]  # All that was written to any `jax.Ref`.
 
@@ -94,6 +96,10 @@ def analyse(program: Program, params: Any, batch: Any, depth: bool = False) -> R
             ]
         if isinstance(site, int):
             marker, own = program.markers[site], 1 << site
+            seen = unpack(operands, marker)
+            if seen.prior is not None:
+                operands = operands[: -len(seen.prior)]
+                moved.update([site] if _join(seen.prior).read else [])
             inputs[site] = flow = _through(name, operands)
             if marker.size is None:
                 flow = flow._replace(batch=0, rows=0)
@@ -136,6 +142,7 @@ def analyse(program: Program, params: Any, batch: Any, depth: bool = False) -> R
     markers = [
         m.replace(
             trained=bool(inputs[m.index].trained),
+            moved=m.index in moved,
             **{role: bool(mask >> m.index & 1) for role, mask in roles.items()},
         )
         for m in program.markers

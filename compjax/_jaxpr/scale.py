@@ -1,4 +1,4 @@
-"""Finds the settings in a batch that multiply the whole loss, as a loss scale does."""
+"""Finds the settings that multiply the whole loss, as a loss scale does."""
 
 import dataclasses
 import math
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from compjax._jaxpr.body import Body, Site, bind, parse, walk
+from compjax._jaxpr.body import Body, Site, bind, inner_jaxprs, parse, walk
 from compjax._jaxpr.interpreter import Program
 from compjax._jaxpr.roles import LINEAR, settings
 
@@ -33,16 +33,35 @@ def _setting(value: Any) -> _Term:
     return _Term(((_Setting(value), 1),), value=value)
 
 
+def _is_traced_scalar(x: Any) -> bool:
+    """Whether a value that the loss closes over is a setting: it may change."""
+    traced = isinstance(x, jax.core.Tracer) and not x.shape
+    return traced and jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def uses_float16(jaxpr: Any) -> bool:
+    """Whether any value in a trace has that type, which overflows in ordinary use."""
+    return any(
+        any(getattr(v.aval, "dtype", None) == jnp.float16 for v in eqn.outvars)
+        or any(map(uses_float16, inner_jaxprs(eqn.params)))
+        for eqn in getattr(jaxpr, "jaxpr", jaxpr).eqns
+    )
+
+
 def loss_scale(program: Program, params: Any, batch: Any) -> jax.Array | None:
     """The product of the settings that multiply the loss, or None if none does."""
     leaves = list(zip(jax.tree.leaves(batch), settings(batch), strict=True))
-    if not any(is_setting for _, is_setting in leaves):
+    closed_over = list(filter(_is_traced_scalar, program.body.consts))
+    if not closed_over and not any(is_setting for _, is_setting in leaves):
         return None
 
+    def constant(x: Any) -> _Term:
+        if _is_traced_scalar(x):
+            return _setting(x)
+        return _Term(value=None if jnp.ndim(x) else x)
+
     def run(body: Body, args: Sequence[_Term]) -> list[_Term]:
-        return walk(
-            body, args, lambda x: _Term(value=None if jnp.ndim(x) else x), apply
-        )
+        return walk(body, args, constant, apply)
 
     def apply(eqn: Any, site: Site, operands: list[_Term]) -> Sequence[_Term]:
         name, scaled = eqn.primitive.name, any(x.factors for x in operands)

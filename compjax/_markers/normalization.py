@@ -14,11 +14,14 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from compjax._jaxpr.axes import names
 from compjax._jaxpr.marker import Marker
 from compjax._jaxpr.primitive import Parts
-from compjax._markers.kinds import Moments, select, spread
+from compjax._markers.kinds import Kind, Moments, select, spread
 from compjax._markers.reduction import as_mask, reduce, widen
 
 exact_statistics = jax.make_user_context(False)
 """Whether markers will hold exact statistics, which then replace running averages."""
+
+adopting = jax.make_user_context(False)
+"""Whether `adopt` is running a model, whose layers are then to `show` their inputs."""
 
 conversion = jax.make_user_context(None)
 """The `linen.convert` that is running, as a part of the key of JAX's trace caches.
@@ -108,11 +111,19 @@ def _advance(
     return average(old[0], step.mean), average(old[1], step.variance)
 
 
+class Layer(NamedTuple):
+    """A BatchNorm's running averages, as inference uses them, and its weights."""
+
+    mean: jax.Array
+    variance: jax.Array
+    scale: jax.Array | None
+    bias: jax.Array | None
+
+
 def full_norm(
     x: jax.Array,
     feature_axis: int | Sequence[int],
-    scale: jax.Array | None,
-    bias: jax.Array | None,
+    layer: Layer,
     *,
     path: str | None,
     epsilon: float,
@@ -121,9 +132,12 @@ def full_norm(
     axis_index_groups: Any = None,
 ) -> Normalized:
     """BatchNorm's training step, with its statistics marked and named by ``path``."""
-    features = normalize_axis_tuple(feature_axis, x.ndim)
-    axes = tuple(axis for axis in range(x.ndim) if axis not in features)
-    where = None if mask is None else jnp.asarray(mask, bool)
+    if adopting.value:
+        raise ValueError(
+            f"The BatchNorm {path!r} is in training mode, but adopt keeps the function "
+            "that the model computes at inference. Run it in inference mode in forward."
+        )
+    axes, where = _averaged(x, feature_axis, mask)
     marker = Marker(
         Moments(epsilon),
         path or None,
@@ -131,9 +145,37 @@ def full_norm(
         layer=True,
         smooth=epsilon > 0,
     )
-    (mean, variance), count = reduce(marker, x, axes, where, groups=axis_index_groups)
-    output = normalize(x, axes, (mean, variance), float(epsilon), where, scale, bias)
+    prior = None if exact_statistics.value else layer[:2]
+    (mean, variance), count = reduce(
+        marker, x, axes, where, groups=axis_index_groups, prior=prior
+    )
+    output = normalize(x, axes, (mean, variance), float(epsilon), where, *layer[2:])
     return Normalized(output, mean, variance, count)
+
+
+def show(
+    x: jax.Array,
+    feature_axis: int | Sequence[int],
+    averages: Parts,
+    *,
+    path: str | None,
+    epsilon: float,
+    mask: ArrayLike | None = None,
+) -> None:
+    """Marks the moments of a layer's input at inference, for `adopt` to read."""
+    if jnp.iscomplexobj(x):
+        raise TypeError(f"adopt needs real inputs, but {path!r} has complex ones.")
+    marker: Marker[Kind] = Marker(Moments(epsilon), path or "", layer=True)
+    reduce(marker, x, *_averaged(x, feature_axis, mask), prior=averages)
+
+
+def _averaged(
+    x: jax.Array, feature_axis: int | Sequence[int], mask: ArrayLike | None
+) -> tuple[tuple[int, ...], jax.Array | None]:
+    """The axes that a layer averages over, and the values that count."""
+    features = normalize_axis_tuple(feature_axis, x.ndim)
+    axes = tuple(axis for axis in range(x.ndim) if axis not in features)
+    return axes, None if mask is None else jnp.asarray(mask, bool)
 
 
 @functools.cache

@@ -84,6 +84,7 @@ def reduce(
     keepdims: bool = False,
     ids: ArrayLike | None = None,
     groups: Any = None,
+    prior: Parts | None = None,
 ) -> tuple[Parts, jax.Array | None]:
     """The marked statistic of ``x``, and with a mask the count of its values."""
     x = widen(x)
@@ -99,7 +100,7 @@ def reduce(
     noise = None
     if ids is not None:
         noise = _noise(marker, *lax.stop_gradient((x, statistic[0])), axes, mask)
-    seen = Observation(statistic, weight, noise, ids)
+    seen = Observation(statistic, weight, noise, ids, None if is_complex else prior)
     statistic, weight = pool_and_mark(marker, seen, groups)
 
     if is_complex:
@@ -181,7 +182,7 @@ def pool_and_mark(
     """
     if marker.name is not None and not isinstance(marker.name, str):
         raise TypeError(f"A marker's name must be a string, but got {marker.name!r}.")
-    names, (statistic, weight, _, ids) = marker.axis_names, seen
+    names, (statistic, weight, _, ids, prior) = marker.axis_names, seen
     pooled = () if groups else tuple(dict.fromkeys(names + named.split_over.value))
     total = marker.total if weight is None else None
     marker = marker.replace(
@@ -197,12 +198,15 @@ def pool_and_mark(
         if total is not None:
             shards = len(groups[0]) if groups else lax.axis_size(pooled)
             marker = marker.replace(total=total * shards)
-    return bind(Observation(statistic, weight), marker), weight
+    if prior is not None:
+        prior = tuple(named.agreed(x.astype(statistic[0].dtype), pooled) for x in prior)
+    marker = marker.replace(prior=prior is not None)
+    return bind(Observation(statistic, weight, prior=prior), marker), weight
 
 
 def _mark_rows(marker: Marker[Kind], seen: Observation[jax.Array]) -> Parts:
     """Marks a statistic whose leading axes are rows of a table."""
-    (statistic, weight, noise, index), size = seen, marker.size
+    (statistic, weight, noise, index, _), size = seen, marker.size
     if index is None or not isinstance(size, int | np.integer) or not 0 < size < 2**31:
         raise ValueError(
             "A table needs both index=, the batch's ids, and size=, the number of ids "

@@ -90,6 +90,21 @@ class Average(NamedTuple):
         )
         return counts, blank, weights
 
+    def _resume(
+        self, marker: Marker[Any], rates: Rates, seen: Observation[jax.Array]
+    ) -> tuple[Self, Rates, jax.Array]:
+        """The state and the rates of a layer that starts from its running averages."""
+        statistic, epsilon = lax.stop_gradient(seen.statistic), marker.kind.epsilon
+        resumed = start.resumes(self.counts, statistic, seen.prior, epsilon)
+        resumed &= rates.averaging
+        counts = self.counts._replace(
+            age=where(resumed & (seen.weight > 0), start.ENOUGH, self.counts.age),
+            mass=where(resumed, seen.weight, self.counts.mass),
+        )
+        value = select(resumed, seen.prior, self.value)
+        rates = rates._replace(tuned=where(resumed, 0, rates.tuned))
+        return self._replace(value=value, counts=counts), rates, resumed
+
     def _flow(
         self, marker: Marker[Kind], rates: Rates, seen: Parts, value: Parts, w: _Weights
     ) -> tuple[Parts, jax.Array | None]:
@@ -120,7 +135,12 @@ class Average(NamedTuple):
     ) -> tuple[Parts, Parts | None, Report]:
         if isinstance(marker.total, int):  # Not a symbolic size.
             seen = seen._replace(weight=float(marker.total))
+        resumed = None
+        if seen.prior is not None:
+            self, rates, resumed = self._resume(marker, rates, seen)
         counts, blank, weights = self._weigh(marker, rates, seen)
+        if resumed is not None:  # So the first outputs are the checkpoint's.
+            weights = weights._replace(gain=where(resumed, 0, weights.gain))
         counts, weights = together((counts, weights))
         statistic = together(seen.statistic)
         constant = lax.stop_gradient(statistic)
@@ -160,6 +180,7 @@ class Average(NamedTuple):
             too_few=too_few,
             zeros=zeros,
             lead=lead,
+            resumed=resumed,
         )
         return estimate, stand_in, report
 

@@ -148,7 +148,12 @@ def trace_loss(
 ) -> Program:
     """Traces a loss with the named axes at size 1, and checks what it returns."""
     program = Program(loss_fn, params, batch, axes=names)
-    loss = program.output
+    check_output(program.output, has_aux)
+    return program
+
+
+def check_output(loss: Any, has_aux: bool) -> None:
+    """Raises unless these are the shapes of a loss, or of ``(loss, aux)``."""
     if has_aux:
         if not (isinstance(loss, tuple | list) and len(loss) == 2):
             raise TypeError(
@@ -163,7 +168,6 @@ def trace_loss(
             "per-example losses with compjax.mean, and pass has_aux=True if loss_fn "
             "returns (loss, aux)."
         )
-    return program
 
 
 def _check_pooled(markers: Sequence[Marker], names: axes.Names) -> None:

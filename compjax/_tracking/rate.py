@@ -97,7 +97,8 @@ def update(state: Tuner, innovations: jax.Array) -> Tuner:
     return select(faults == 0, new, state)
 
 
-def at_slowest(state: Tuner, condition: Any) -> Tuner:
-    """The state with the rate that weighs all its steps alike, on a ``condition``."""
-    slowest = where(condition, 1 / (state.age + 1), state.current_rate)
-    return state._replace(current_rate=slowest)
+def at_slowest(state: Tuner, condition: Any, age: Any = 0) -> Tuner:
+    """On a ``condition``, the state of at least that ``age`` that weighs all alike."""
+    age = where(condition, jnp.maximum(state.age, age), state.age)
+    slowest = where(condition, 1 / (age + 1), state.current_rate)
+    return state._replace(current_rate=slowest, age=age)

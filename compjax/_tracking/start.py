@@ -29,6 +29,22 @@ def too_few(counts: Counts) -> jax.Array:
     return few.any() & (counts.age.max() < ENOUGH)
 
 
+def resumes(counts: Counts, seen: Parts, prior: Parts, epsilon: float) -> jax.Array:
+    """Whether a layer that has seen nothing is to start from its running averages.
+
+    They count as `ENOUGH` steps, if in most features they have been trained, and the
+    batch does not outweigh that many.
+    """
+    trained = (prior[0] != 0) | (prior[1] != 1)
+    squares = seen[1] + jnp.square(seen[0] - prior[0])
+    votes = trained & (squares < ENOUGH * (prior[1] + epsilon))
+    finite = jnp.isfinite(prior[0] + prior[1])
+    score = jnp.where(
+        finite & spread(counts.age == 0, squares), jnp.where(votes, 1.0, -1.0), -jnp.inf
+    )
+    return score.sum() > 0
+
+
 def adjoint_floor(counts: Counts) -> jax.Array:
     """The least rate of an adjoint. It fades the start's poor ones as 1/k^2."""
     return 2 / jnp.maximum(counts.age + 1, 2)

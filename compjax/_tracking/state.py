@@ -57,7 +57,7 @@ class CompositionalState(NamedTuple):
 
     @property
     def skipped(self) -> jax.Array:
-        """The number of steps in which some statistic was not finite."""
+        """The number of steps that overflowed, or had a statistic not finite."""
         return self.counters[..., 1]
 
     @property

@@ -16,9 +16,9 @@ from compjax._jaxpr.division import StandIns
 from compjax._jaxpr.interpreter import Program
 from compjax._jaxpr.marker import Marker
 from compjax._jaxpr.primitive import Observation, Parts
-from compjax._jaxpr.scale import loss_scale
+from compjax._jaxpr.scale import loss_scale, uses_float16
 from compjax._jaxpr.steering import anywhere, zeroed
-from compjax._markers.kinds import Kind
+from compjax._markers.kinds import Kind, select, where
 from compjax._markers.rates import Rate, at_step
 from compjax._tracking import rate as tuning
 from compjax._tracking import start
@@ -47,27 +47,36 @@ def step(
     markers, shared, steps = program.markers, old.shared, old.steps
     trackers = [old.estimates[marker.key].tracker for marker in markers]
     rates = _rates(markers, settings, steps, shared.tuner.current_rate)
-    unit, scale = _scale(loss_scale(program, params, batch), shared.unit, settings.axes)
+    factor = loss_scale(program, params, batch)
+    unit, scale = relative_scale(factor, shared.unit, settings.axes)
 
     output, grads, reports, cotangents = _differentiate(
         program, trackers, rates, scale, settings.axes, params, batch
     )
 
     waiting, withhold = _silence(markers, reports, cotangents, settings, old)
-    silent = waiting | withhold
+    grads = zeroed(waiting | withhold, grads)
+    failed = anywhere([report.failed for report in reports])
+    overflowed: Any = np.False_
+    if factor is not None or uses_float16(program.jaxpr):  # All or nothing, then.
+        infinite = [~jnp.isfinite(x) for x in jax.tree.leaves(grads)]
+        failed = overflowed = anywhere([failed, *infinite])
+        reports = [r._replace(accepted=r.accepted & ~overflowed) for r in reports]
 
     found = zip(markers, trackers, reports, cotangents, strict=True)
     updated = {m.key: _update(m, t, r, c, scale, waiting) for m, t, r, c in found}
     tuner = _tune(shared.tuner, markers, rates, reports)
     last_rates = _last_rates(markers, rates, tuner)
-    tuner = tuning.at_slowest(tuner, waiting & ~old.started)
-    failed = anywhere([report.failed for report in reports])
+    resumed = anywhere([r.resumed for r in reports if r.resumed is not None])
+    age = where(resumed, start.ENOUGH, 0)
+    tuner = tuning.at_slowest(tuner, (waiting | resumed) & ~old.started, age)
+    passed = ~(waiting | withhold | overflowed)
     new = old._replace(
         estimates=old.estimates.with_trackers(updated),
-        packed=pack(Shared(tuner, last_rates, unit)),
-        counters=count(old.counters, failed, withhold, ~silent),
+        packed=pack(select(overflowed, shared, Shared(tuner, last_rates, unit))),
+        counters=count(old.counters, failed, withhold, passed),
     )
-    return output, zeroed(silent, grads), new
+    return output, grads, new
 
 
 def _rates(
@@ -89,13 +98,18 @@ def _rates(
     ]
 
 
-def _scale(factor: jax.Array | None, unit: jax.Array, names: axes.Names) -> Any:
+def relative_scale(factor: jax.Array | None, unit: jax.Array, names: axes.Names) -> Any:
     """The loss's first scale, and this step's as a multiple of it."""
     if factor is None:
         return jnp.where(unit == 0, 1, unit), 1 / jnp.where(unit == 0, 1, unit)
     factor = axes.common(lax.stop_gradient(factor), names, otherwise=1)
     unit = jnp.where((unit == 0) & jnp.isfinite(factor), factor, unit)
     return unit, factor / jnp.where(unit == 0, 1, unit)
+
+
+def probes_for(markers: Sequence[Marker[Kind]]) -> list[Any]:
+    """Zeros to add to each estimate. Their gradients are the cotangents."""
+    return [tuple(np.zeros(m.loops + x, m.dtype) for x in m.parts) for m in markers]
 
 
 def _differentiate(
@@ -130,12 +144,8 @@ def _differentiate(
             total += (scale.astype(memory.dtype) * memory).astype(loss.dtype)
         return total, (loss, aux, reports)
 
-    probes = [
-        tuple(np.zeros(m.loops + part, m.dtype) for part in m.parts)
-        for m in program.markers
-    ]
     gradient = jax.grad(objective, argnums=(0, 1), has_aux=True)
-    derivatives, (loss, aux, reports) = gradient(params, probes)
+    derivatives, (loss, aux, reports) = gradient(params, probes_for(program.markers))
     loss, (grads, cotangents) = axes.average((loss, derivatives), axes.unchecked(names))
     for report, cotangent in zip(reports, cotangents, strict=True):
         if report.lead:  # The loss is affine in it: this is its value at the estimate.

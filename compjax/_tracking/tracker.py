@@ -39,6 +39,7 @@ class Report(NamedTuple):
         zeros: Which entries of the estimate have seen values, and are exactly 0, if it
             depends on the parameters.
         lead: The estimate less what the loss was given, if they differ.
+        resumed: Whether the estimate has just started from a layer's running averages.
     """
 
     change: Any
@@ -49,6 +50,7 @@ class Report(NamedTuple):
     too_few: jax.Array | None = None
     zeros: Parts | None = None
     lead: Parts | None = None
+    resumed: jax.Array | None = None
 
 
 class Tracker(Protocol):
