@@ -4,14 +4,15 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 
 PEER = $(VENV)-libauc
+BENCHMARKS = accelerator accuracy adaptation defaults fine_tuning harm marking normalization segmentation
 
-.PHONY: demo test test-slow lint accelerator accuracy bench defaults harm marking normalization libauc test-libauc
+.PHONY: demo test test-slow test-download test-libauc lint bench libauc $(BENCHMARKS)
 
 demo: $(VENV)/.demo
-	$(BIN)/python -m examples.demo
+	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 -m "not slow"
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 -m "not slow and not download"
 
 test-slow: $(VENV)/.dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 -m slow
@@ -21,7 +22,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-accelerator accuracy defaults harm marking normalization: $(VENV)/.benchmarks
+$(BENCHMARKS): $(VENV)/.benchmarks
 	$(BIN)/python -m benchmarks.$@
 
 bench: $(VENV)/.benchmarks
@@ -35,12 +36,15 @@ libauc: $(PEER)/.ready
 test-libauc: $(PEER)/.ready
 	$(PEER)/bin/python -m pytest tests/test_libauc.py
 
+test-download: $(PEER)/.ready
+	$(PEER)/bin/python -m pytest -m download tests/test_pretrained.py
+
 $(VENV)/pyvenv.cfg $(PEER)/pyvenv.cfg: .python-version
 	$(PYTHON) -m venv --clear $(@D)
 
-# LibAUC's losses need only torch, so its other dependencies are left out.
+# The peers that need torch. LibAUC's losses need no more, so its other dependencies are left out.
 $(PEER)/.ready: pyproject.toml $(PEER)/pyvenv.cfg
-	$(PEER)/bin/python -m pip install --quiet --editable ".[test]" scikit-learn torch tqdm
+	$(PEER)/bin/python -m pip install --quiet --editable ".[pretrained,test]" scikit-learn timm torch
 	$(PEER)/bin/python -m pip install --quiet --no-deps libauc==2.0.1
 	touch $@
 

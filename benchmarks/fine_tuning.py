@@ -1,6 +1,6 @@
 """Fine-tunes an ImageNet ResNet at batch 1 and 2, beside frozen BatchNorm and others.
 
-python -m benchmarks.fine_tuning [accuracy] [range] [precision] [--large] [--weights FOLDER]
+python -m benchmarks.fine_tuning [TABLE ...] [--large] [--weights FOLDER]
 """
 
 import argparse

@@ -68,7 +68,8 @@ def compiled(method, size):
         logits, new = trained.apply(variables, images, True, mutable="batch_stats")
         targets = jax.nn.one_hot(labels, CLASSES)
         entropy = optax.softmax_cross_entropy(logits, targets).mean()
-        dice = compjax.losses.dice(jax.nn.softmax(logits), targets)
+        items = jax.nn.softmax(logits)[..., 1:], targets[..., 1:]
+        dice = compjax.losses.dice(*items, class_axis=-1)
         return entropy + dice, new.get("batch_stats", {})
 
     @jax.jit

@@ -1,4 +1,4 @@
-"""The training loop and the record of runs that the benchmarks of small batches share."""
+"""The training loop and the record of runs that several benchmarks share."""
 
 import functools
 import inspect

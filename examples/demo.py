@@ -1,6 +1,6 @@
 """Maximises a Sharpe ratio from batches of 8 days, with and without compjax.
 
-python -m examples.demo [--output out/demo.png]
+python demo.py [--output out/demo.png]
 """
 
 import argparse
@@ -12,24 +12,35 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from matplotlib.figure import Figure
+from skfolio.datasets import load_sp500_dataset
+from skfolio.optimization import MeanRisk, ObjectiveFunction
+from skfolio.preprocessing import prices_to_returns
 from tqdm import tqdm
 
 import compjax
-from benchmarks import problems
-from benchmarks.accuracy import LEARNING_RATES
-from benchmarks.datasets import shuffled
 
 BATCH_SIZE, STEPS, RECORDS = 8, 60_000, 100
+LEARNING_RATES = (1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1)
 
 
-def gap_curve(problem, tracked, label):
-    """The gap to the optimum along the run, at the learning rate that ends best."""
-    returns = jnp.asarray(problem.data)
+def loss(logits, returns):
+    return compjax.losses.sharpe(returns @ jax.nn.softmax(logits), epsilon=1e-8)
+
+
+def sharpe(weights, returns):
+    """The ratio on all the days, in float64, for any stack of portfolios."""
+    gains = weights / weights.sum(-1, keepdims=True, dtype=float) @ returns.T
+    return gains.mean(-1) / gains.std(-1)
+
+
+def train(returns, tracked, label):
+    """The portfolio along the run, at each learning rate."""
+    returns = jnp.asarray(returns)
 
     def optimiser(learning_rate):
         adam = optax.adam(optax.cosine_decay_schedule(learning_rate, STEPS))
         if tracked:
-            return optax.chain(compjax.compositional_grad(problem.loss, returns), adam)
+            return optax.chain(compjax.compositional_grad(loss, returns), adam)
         return optax.chain(adam)
 
     @jax.jit
@@ -37,22 +48,23 @@ def gap_curve(problem, tracked, label):
     def advance(learning_rate, carry, days):
         def step(carry, days):
             (logits, state), batch = carry, returns[days]
-            grads = None if tracked else jax.grad(problem.loss)(logits, batch)
+            grads = None if tracked else jax.grad(loss)(logits, batch)
             tx = optimiser(learning_rate)
             updates, state = tx.update(grads, state, logits, batch=batch)
             return (optax.apply_updates(logits, updates), state), None
 
         return jax.lax.scan(step, carry, days)[0]
 
-    learning_rates, start = jnp.array(LEARNING_RATES), jnp.asarray(problem.start)
+    learning_rates, start = jnp.array(LEARNING_RATES), jnp.zeros(returns.shape[1])
     carry = jax.vmap(lambda rate: (start, optimiser(rate).init(start)))(learning_rates)
     history = [carry[0]]
-    order = shuffled(len(returns), BATCH_SIZE, STEPS, seed=0)
+    rng, needed = np.random.default_rng(0), STEPS * BATCH_SIZE
+    passes = [rng.permutation(len(returns)) for _ in range(needed // len(returns) + 1)]
+    order = np.concatenate(passes)[:needed].reshape(STEPS, BATCH_SIZE)
     for days in tqdm(np.split(order, RECORDS), label):
         carry = jax.block_until_ready(advance(learning_rates, carry, days))
         history.append(carry[0])
-    gaps = problem.gaps(np.array(history))
-    return gaps[:, np.nanargmin(gaps[-1])]
+    return np.asarray(jax.nn.softmax(jnp.array(history)))
 
 
 def main(argv=None):
@@ -60,13 +72,14 @@ def main(argv=None):
     parser.add_argument("--output", type=Path, default=Path("out/demo.png"))
     output = parser.parse_args(argv).output
 
-    problem = problems.sharpe()
-    best = -problem.loss(problem.solution, problem.data)
+    returns = 100 * prices_to_returns(load_sp500_dataset()).to_numpy()
+    solver = MeanRisk(objective_function=ObjectiveFunction.MAXIMIZE_RATIO)
+    best = sharpe(solver.fit(returns).weights_, returns)
     print(f"The best daily Sharpe ratio of 20 S&P 500 stocks is {best:.5f} (skfolio).")
-    curves = {
-        label: gap_curve(problem, tracked, label)
-        for label, tracked in (("plain Adam", False), ("compjax + Adam", True))
-    }
+    curves = {}
+    for label, tracked in (("plain Adam", False), ("compjax + Adam", True)):
+        gaps = best - sharpe(train(returns, tracked, label), returns)
+        curves[label] = gaps[:, np.nanargmin(gaps[-1])]  # The rate that ends best.
 
     figure = Figure(figsize=(7, 3.8), layout="constrained")
     axes = figure.subplots()

@@ -1,14 +1,16 @@
 """Trains an Equinox BatchNorm model on one digit at a time.
 
-python -m examples.equinox_batch_one
+python equinox_batch_one.py
 """
 
 import equinox as eqx
 import jax
+import numpy as np
 import optax
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
 
 import compjax
-from benchmarks.datasets import digits, shuffled
 
 STEPS = 10_000
 
@@ -30,7 +32,10 @@ def apply(model, x, stats):
 
 
 def main():
-    (x, y), (test_x, test_y) = digits()
+    images, labels = load_digits(return_X_y=True)
+    x, test_x, y, test_y = train_test_split(
+        np.float32(images) / 16, labels, random_state=0
+    )
     model, stats = eqx.nn.make_with_state(classifier)(jax.random.key(0))
     params, static = eqx.partition(compjax.equinox.convert(model), eqx.is_inexact_array)
 
@@ -50,7 +55,7 @@ def main():
         return eqx.apply_updates(params, updates), compjax.find_state(state).aux, state
 
     state = tx.init(params)
-    for rows in shuffled(len(x), 1, STEPS, seed=0):
+    for rows in np.random.default_rng(0).integers(len(x), size=(STEPS, 1)):
         params, stats, state = step(params, stats, state, x[rows], y[rows])
 
     logits, _ = apply(eqx.nn.inference_mode(eqx.combine(params, static)), test_x, stats)

@@ -1,6 +1,6 @@
 """Trains an unedited Haiku BatchNorm model on one digit at a time.
 
-python -m examples.haiku_batch_one
+python haiku_batch_one.py
 """
 
 import pickle

@@ -1,6 +1,6 @@
 """Trains an unedited Keras BatchNormalization model at batch 2, through `fit`.
 
-KERAS_BACKEND=jax python -m examples.keras_fit
+KERAS_BACKEND=jax python keras_fit.py
 """
 
 import tempfile

@@ -1,14 +1,16 @@
 """Trains a linen BatchNorm model on one digit at a time.
 
-python -m examples.linen_batch_one
+python linen_batch_one.py
 """
 
 import flax.linen as nn
 import jax
+import numpy as np
 import optax
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
 
 import compjax
-from benchmarks.datasets import digits, shuffled
 
 STEPS = 10_000
 
@@ -22,7 +24,10 @@ class Classifier(nn.Module):
 
 
 def main():
-    (x, y), (test_x, test_y) = digits()
+    images, labels = load_digits(return_X_y=True)
+    x, test_x, y, test_y = train_test_split(
+        np.float32(images) / 16, labels, random_state=0
+    )
     model = Classifier()
     variables = model.init(jax.random.key(0), x[:1], train=False)
     params, stats = variables["params"], variables["batch_stats"]
@@ -50,7 +55,7 @@ def main():
         )
 
     state = tx.init(params)
-    for rows in shuffled(len(x), 1, STEPS, seed=0):
+    for rows in np.random.default_rng(0).integers(len(x), size=(STEPS, 1)):
         params, stats, state = step(params, stats, state, x[rows], y[rows])
     print(compjax.summary(state))
 

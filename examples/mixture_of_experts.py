@@ -4,7 +4,7 @@ A balance loss on each batch forces every domain to spread over all the experts.
 same loss on the whole data set lets each domain have an expert of its own. The last
 layer shows it. One layer is enough for this task, so the first need not specialise.
 
-python -m examples.mixture_of_experts
+python mixture_of_experts.py
 """
 
 import jax

@@ -2,14 +2,16 @@
 
 Accumulation alone does not help BatchNorm, which still normalises over two rows.
 
-python -m examples.nnx_fine_tune
+python nnx_fine_tune.py
 """
 
+import numpy as np
 import optax
 from flax import nnx
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
 
 import compjax
-from benchmarks.datasets import digits, shuffled
 
 
 def classifier():
@@ -30,9 +32,16 @@ def loss(model, batch):
     return optax.softmax_cross_entropy_with_integer_labels(model(x), y).mean()
 
 
+def predict(model, x):
+    model.eval()
+    return model(x)
+
+
 def train(model, x, y, batch_size, steps, accumulate, full_norm=False):
-    model = compjax.nnx.convert(model) if full_norm else nnx.clone(model)
-    grad_fn = compjax.nnx.CompositionalGrad(loss, model, (x, y)) if full_norm else None
+    model, grad_fn = nnx.clone(model), None
+    if full_norm:
+        model = compjax.nnx.convert(compjax.nnx.adopt(predict, model, [x]))
+        grad_fn = compjax.nnx.CompositionalGrad(loss, model, (x, y))
     adam = optax.adam(optax.cosine_decay_schedule(1e-2, steps // accumulate))
     optimizer = nnx.Optimizer(model, optax.MultiSteps(adam, accumulate), wrt=nnx.Param)
 
@@ -43,13 +52,16 @@ def train(model, x, y, batch_size, steps, accumulate, full_norm=False):
         optimizer.update(model, grads)
         return carry
 
-    rows = shuffled(len(x), batch_size, steps, seed=0)
+    rows = np.random.default_rng(0).integers(len(x), size=(steps, batch_size))
     run((model, optimizer, grad_fn), (x[rows], y[rows]))
     return model
 
 
 def main():
-    (x, y), (test_x, test_y) = digits()
+    images, labels = load_digits(return_X_y=True)
+    x, test_x, y, test_y = train_test_split(
+        np.float32(images) / 16, labels, random_state=0
+    )
     pretrained = train(classifier(), x, y, 64, 500, accumulate=1)
 
     def mirror(x):  # The new task.
@@ -66,8 +78,7 @@ def main():
     for name, model in models.items():
         served = classifier()  # Plain BatchNorm.
         nnx.update(served, nnx.state(model))
-        served.eval()
-        accuracies[name] = (served(mirror(test_x)).argmax(-1) == test_y).mean()
+        accuracies[name] = (predict(served, mirror(test_x)).argmax(-1) == test_y).mean()
         print(f"{name:>14}: {accuracies[name]:.1%} on mirrored digits")
     return accuracies
 

@@ -1,8 +1,24 @@
 """The scripts in examples/ do what they say."""
 
+import ast
+from pathlib import Path
+
 import pytest
 
 pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    "script",
+    sorted(Path(__file__).parent.parent.glob("examples/[a-z]*.py")),
+    ids=lambda x: x.name,
+)
+def test_an_example_needs_nothing_else_from_the_repository(script):
+    nodes = list(ast.walk(ast.parse(script.read_text())))
+    modules = [x.name for n in nodes if isinstance(n, ast.Import) for x in n.names]
+    modules += [n.module for n in nodes if isinstance(n, ast.ImportFrom)]
+    assert "compjax" in modules
+    assert not {x.split(".")[0] for x in modules} & {"benchmarks", "examples", "tests"}
 
 
 @pytest.mark.filterwarnings("ignore:::skfolio", "ignore:::cvxpy")
