@@ -68,16 +68,6 @@ def whiten(x, components):
     return (x @ (directions * np.sign(directions.sum(0)))).astype(float)
 
 
-def digits():
-    """scikit-learn's 8 x 8 digits, shuffled: 1,400 to train on, and 397 to test."""
-    from sklearn.datasets import load_digits
-
-    x, y = load_digits(return_X_y=True)
-    rows = np.random.default_rng(0).permutation(len(x))
-    x, y = (x[rows] / 16).astype(np.float32), y[rows].astype(np.int32)
-    return (x[:1400], y[:1400]), (x[1400:], y[1400:])
-
-
 def shuffled(rows, batch_size, steps, seed):
     """The rows of each step's batch, from passes in random order."""
     rng, needed = np.random.default_rng(seed), steps * batch_size

@@ -128,9 +128,8 @@ def range_table(setting):
         between = np.interp(np.log(rates), np.log(list(curve)), list(curve.values()))
         low, high = rates[between >= max(curve.values()) - 2][[0, -1]]
         points = ", ".join(f"{rate:.0e}: {x:.1f}" for rate, x in curve.items())
-        print(
-            f"| {name} | {method} | {low:.1e} | {high:.1e} | {high / low:.1f} | {points} |"
-        )
+        ends = f"{low:.1e} | {high:.1e} | {high / low:.1f}"
+        print(f"| {name} | {method} | {ends} | {points} |", flush=True)
 
 
 def precision_table(setting):
