@@ -34,6 +34,7 @@ def trainer(loss, tracked, scaled=False):
     @functools.partial(jax.jit, donate_argnums=0)
     def step(carry, data, learning_rate):
         params, stats, moments, state, scaler = carry
+        old = params, stats, moments
         batch = data, stats, scaler.scale if scaled else None
         if tracked:
             (_, stats), grads, state = estimator.value_and_grad(params, batch, state)
@@ -42,12 +43,9 @@ def trainer(loss, tracked, scaled=False):
         if scaled:
             grads = optax.tree.scale(1 / scaler.scale, grads)
             scaler, finite, _, _ = scaler.value_and_grad(optax.tree.vdot)(params, grads)
-        updates, new = adam.update(grads, moments)
-        new = optax.tree.add_scale(params, -learning_rate, updates), new
-        params, moments = (
-            optax.tree.where(finite, new, (params, moments)) if scaled else new
-        )
-        return params, stats, moments, state, scaler
+        updates, moments = adam.update(grads, moments)
+        new = optax.tree.add_scale(params, -learning_rate, updates), stats, moments
+        return *(optax.tree.where(finite, new, old) if scaled else new), state, scaler
 
     init = jax.jit(estimator.init)
 

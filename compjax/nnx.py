@@ -129,7 +129,7 @@ def adopt[M: nnx.Module](
                     "variable, which cannot suit the statistics of both. Give each its "
                     "own, or share the whole layer."
                 )
-            variable[...] = value
+            variable.set_value(value)
     return model
 
 

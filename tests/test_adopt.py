@@ -8,9 +8,10 @@ import optax
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax.sharding import PartitionSpec as P
 
 import compjax
-from tests.helpers import assert_close, normal
+from tests.helpers import assert_close, cpu_mesh, normal
 
 eqx = pytest.importorskip("equinox")
 nnx = pytest.importorskip("flax.nnx")
@@ -162,6 +163,19 @@ def test_a_layer_that_a_scan_shares_pools_its_iterations():
     assert_close(jax.tree.leaves(new["batch_stats"]), expected, **LOOSE)
 
 
+def test_weights_that_a_scan_shares_among_its_running_averages():
+    model = scanned(variable_broadcast="params", variable_axes={"batch_stats": 0})
+    with pytest.raises(ValueError, match="norm' shares its weights"):
+        adopt(model)
+
+
+def test_a_forward_under_shard_map():
+    specs = {"in_specs": (P(), P("data")), "out_specs": P("data")}
+    forward = jax.shard_map(Net().apply, mesh=cpu_mesh(2), **specs)
+    _, new = adopt(Net(), [X[:8], X[8:]], forward=forward)
+    assert_close(jax.device_get(new["batch_stats"]["first"]), moments(X), **LOOSE)
+
+
 def test_boxed_and_frozen_variables():
     from flax.core import freeze
 
@@ -226,6 +240,7 @@ def evaluated(model, x):
 
 def test_nnx():
     model = nnx_model()
+    model.layers[0].mean.set_value(np.array(model.layers[0].mean[...]))  # As loaded.
     before = jax.tree.map(np.array, nnx.state(model, nnx.BatchStat))
     new = compjax.nnx.adopt(evaluated, model, RAGGED)
     assert nnx.graphdef(new) == nnx.graphdef(model)

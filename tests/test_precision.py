@@ -78,6 +78,41 @@ def test_float16_with_no_scale_is_all_or_nothing_too():
     )
 
 
+def test_a_scale_may_overflow_bfloat16_but_a_lasting_nan_holds_nothing_up():
+    def loss(params, batch):
+        value = network(params[0], batch[0], "bfloat16") + jnp.linalg.norm(params[1])
+        return batch[1] * value
+
+    estimator, params = compjax.gradient_estimator(loss), (PARAMS, jnp.zeros(2))
+    first, step = estimator.init(params, (X, 1.0)), jax.jit(estimator.value_and_grad)
+    chex.assert_trees_all_equal(step(params, (X, jnp.inf), first)[2][:2], first[:2])
+    _, grads, state = step(params, (X, 1.0), first)
+    assert jnp.isnan(grads[1]).all() and state.started and not state.skipped
+
+
+def test_in_float32_a_weight_that_the_loss_closes_over_is_no_scale():
+    def step(state, row):
+        weight = row[0, 0] ** 2
+        return compjax.gradient_estimator(
+            lambda p, x: weight * network(p, x, "float32")
+        ).value_and_grad(PARAMS, row, state)[:0:-1]
+
+    def whole(params, x):
+        return x[0, 0] ** 2 * network(params, x, "float32")
+
+    state = compjax.gradient_estimator(lambda p, x: network(p, x, "float32")).init(
+        PARAMS, X
+    )
+    expected = jax.lax.scan(
+        lambda s, x: compjax.gradient_estimator(whole).value_and_grad(PARAMS, x, s)[
+            :0:-1
+        ],
+        state,
+        X[:, None],
+    )[1]
+    close(jax.lax.scan(step, state, X[:, None])[1], expected, 1e-3)
+
+
 @pytest.mark.parametrize("closed_over", [False, True])
 def test_a_change_of_scale_leaves_the_unscaled_gradient(closed_over):
     def step(state, batch):

@@ -12,6 +12,7 @@ from tests.test_adopt import (
     LOOSE,
     Net,
     equinox_model,
+    eqx,
     evaluated,
     inference,
     nnx,
@@ -84,6 +85,31 @@ def test_running_averages_that_the_batch_refutes_are_left(factor):
     assert_close(outputs[0], Net().apply(SAVED, X), rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("calls", [1, 5])
+def test_a_few_calls_do_not_make_a_model_pretrained(calls):
+    _, (_, stats) = loss(FRESH["params"], (X, FRESH["batch_stats"]), calls)
+    outputs, _, _ = steps({**FRESH, "batch_stats": stats}, 1, size=256)
+    assert_close(outputs[0], Net().apply(FRESH, X, True, mutable=True)[0], **LOOSE)
+
+
+def test_a_second_call_follows_its_own_model_and_not_one_between():
+    other = optax.tree.scale(1.5, SAVED["batch_stats"])
+
+    def three_calls(params, batch):
+        first, (_, stats) = loss(params, batch)
+        between, _ = loss(params, (batch[0], other))
+        second, aux = loss(params, (batch[0], stats))
+        return first + between + second, aux
+
+    assert_close(steps(SAVED, 1, three_calls)[0][0], Net().apply(SAVED, X[:1]), **LOOSE)
+
+
+def test_strict_promotion():
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        adopted = compjax.linen.adopt(Net().apply, SAVED, [X])
+        assert_close(steps(adopted, 1)[0][0], Net().apply(SAVED, X[:1]), **LOOSE)
+
+
 def test_at_rate_one_the_gradient_is_still_the_plain_one():
     _, grads, _ = steps(SAVED, 1, size=4, rate=1)
     expected, _ = jax.grad(loss, has_aux=True)(
@@ -119,6 +145,22 @@ def test_nnx():
     value, grads = grad_fn(model, X[:1])
     assert_close(value, expected)
     assert optax.tree.norm(grads) > 0
+
+
+def test_the_rounding_of_a_named_mean_does_not_look_like_training():
+    layer, stats = eqx.nn.make_with_state(compjax.equinox.FullNorm)(3, "i")
+
+    def loss(w, batch):
+        return jnp.sin(
+            jax.vmap(layer, (0, None), (0, None), "i")(w * batch[0], batch[1])[0]
+        ).mean()
+
+    estimator, batch = (
+        compjax.gradient_estimator(loss),
+        (X[:41], stats),
+    )  # 41 * (1 / 41) < 1
+    state = jax.jit(estimator.value_and_grad)(1.0, batch, estimator.init(1.0, batch))[2]
+    assert_close(state.estimates[0].value[0], X[:41].mean(0))
 
 
 @pytest.mark.parametrize("mode", ["batch", "ema"])

@@ -106,6 +106,15 @@ def test_no_gradient_while_the_step_has_none():
     assert not jax.grad(compjax.surrogate(normalised, state))(W, DATA).any()
 
 
+def test_a_divisor_that_is_still_zero_is_treated_as_in_the_step():
+    def loss(w, batch):
+        return compjax.mean(w * batch[0]) / (compjax.mean(batch[1]) + 1e-8)
+
+    batch = jnp.ones(64), jnp.zeros(64)
+    _, grads, state = replay(loss, 1.0, split(batch, 64))
+    assert_close(jax.grad(compjax.surrogate(loss, state))(1.0, batch), grads[0])
+
+
 def test_refusals():
     def state_of(loss):
         return replay(loss, W, split(DATA, 4))[2]
@@ -176,7 +185,7 @@ def test_private_aggregation_gets_each_rows_true_gradient():
         true = jax.grad(total)(jnp.tile(ws[k], (1024, 1, 1)))[rows[k]]
         assert jnp.linalg.norm(each[k] - true) < 0.25 * jnp.linalg.norm(true)
     before, after = (classifier(w, (INPUTS, LABELS)) for w in (START, ws[-1]))
-    assert after < 0.75 * before
+    assert after < before - 0.1
 
 
 def test_sam_at_batch_two_ends_near_sam_on_all_the_data():
@@ -190,17 +199,18 @@ def test_sam_at_batch_two_ends_near_sam_on_all_the_data():
             grads, opt_state, w, grad_fn=lambda w, _: jax.grad(held)(w, batch)
         ), None
 
-    def exact(w, opt_state, *_):
-        gradient = jax.grad(lambda w, _=None: classifier(w, (INPUTS, LABELS)))
+    def plain(w, opt_state, held, grads, batch):
+        gradient = jax.grad(lambda w, _=None: classifier(w, batch))
         return *sam(4000).update(gradient(w), opt_state, w, grad_fn=gradient), None
 
-    found, expected = (
+    def exact(*args):
+        return plain(*args[:-1], (INPUTS, LABELS))
+
+    found, peer, expected = (
         classifier(run(f, sam(4000).init(START), 2, 4000)[1][-1], (INPUTS, LABELS))
-        for f in (step, exact)
+        for f in (step, plain, exact)
     )
-    assert abs(found - expected) < 0.1 * (
-        classifier(START, (INPUTS, LABELS)) - expected
-    )
+    assert abs(found - expected) < (peer - expected) / 4
 
 
 def penalty(slopes):

@@ -76,10 +76,10 @@ class Program:
             marker: Marker, given: Any, operands: Sequence[Any], priors: dict[Any, Any]
         ) -> Any:
             seen = unpack([jnp.asarray(x) for x in operands], marker)
-            layer = marker.name or marker.key, marker.parts
-            if marker.moved:  # It gets what the layer's first call saw, if in reach.
-                seen = seen._replace(prior=priors.get(layer))
-            priors[layer] = seen.prior
+            layer = marker.name, marker.parts
+            if marker.follows is not None:  # It gets what an earlier call saw, if near.
+                seen = seen._replace(prior=priors.get((marker.follows, layer)))
+            priors[marker.index, layer] = seen.prior
             whole = jax.tree.map(axes.replicate, seen)
             if marker.total is not None:
                 whole = whole._replace(weight=jnp.asarray(marker.total, marker.dtype))

@@ -38,7 +38,7 @@ class Marker[K]:
         nested: Whether the gradient needs an estimate of it.
         coefficient: Whether it needs none, yet multiplies a parameter.
         divisor: Whether the loss divides by something that depends on it.
-        moved: Whether an earlier call of the layer has moved those running averages.
+        follows: The last marker that its running averages depend on, if any does.
     """
 
     kind: K
@@ -67,7 +67,7 @@ class Marker[K]:
     nested: bool = False
     coefficient: bool = False
     divisor: bool = False
-    moved: bool = False
+    follows: int | None = None
 
     @property
     def shapes(self) -> tuple[Shape, ...]:

@@ -75,7 +75,7 @@ def analyse(program: Program, params: Any, batch: Any, depth: bool = False) -> R
     Finding the ``depth`` takes time in proportion to the length of each scan.
     """
     inputs: dict[int, _Flow] = {}
-    moved: set[int] = set()
+    follows: dict[int, int] = {}
     divisors = [_Flow()]
     stored = [_Flow()]  # All that was written to any `jax.Ref`.
 
@@ -99,7 +99,8 @@ def analyse(program: Program, params: Any, batch: Any, depth: bool = False) -> R
             seen = unpack(operands, marker)
             if seen.prior is not None:
                 operands = operands[: -len(seen.prior)]
-                moved.update([site] if _join(seen.prior).read else [])
+                if read := _join(seen.prior).read:
+                    follows[site] = read.bit_length() - 1
             inputs[site] = flow = _through(name, operands)
             if marker.size is None:
                 flow = flow._replace(batch=0, rows=0)
@@ -142,7 +143,7 @@ def analyse(program: Program, params: Any, batch: Any, depth: bool = False) -> R
     markers = [
         m.replace(
             trained=bool(inputs[m.index].trained),
-            moved=m.index in moved,
+            follows=follows.get(m.index),
             **{role: bool(mask >> m.index & 1) for role, mask in roles.items()},
         )
         for m in program.markers

@@ -34,7 +34,6 @@ def _setting(value: Any) -> _Term:
 
 
 def _is_traced_scalar(x: Any) -> bool:
-    """Whether a value that the loss closes over is a setting: it may change."""
     traced = isinstance(x, jax.core.Tracer) and not x.shape
     return traced and jnp.issubdtype(x.dtype, jnp.floating)
 
@@ -51,12 +50,14 @@ def uses_float16(jaxpr: Any) -> bool:
 def loss_scale(program: Program, params: Any, batch: Any) -> jax.Array | None:
     """The product of the settings that multiply the loss, or None if none does."""
     leaves = list(zip(jax.tree.leaves(batch), settings(batch), strict=True))
-    closed_over = list(filter(_is_traced_scalar, program.body.consts))
+    closed_over = [x for x in program.body.consts if _is_traced_scalar(x)]
+    if closed_over and not uses_float16(program.jaxpr):
+        closed_over = []  # With no need of a scale, it is more likely a row's weight.
     if not closed_over and not any(is_setting for _, is_setting in leaves):
         return None
 
     def constant(x: Any) -> _Term:
-        if _is_traced_scalar(x):
+        if any(x is setting for setting in closed_over):
             return _setting(x)
         return _Term(value=None if jnp.ndim(x) else x)
 

@@ -95,14 +95,19 @@ def _complete(layer: Layer, path: str) -> Layer:
             "its output. Give it a scale of ones and a bias of zeros where it has "
             "none: that is the same function."
         )
+    if len(set(map(jnp.shape, layer))) > 1:
+        raise ValueError(
+            f"The BatchNorm {path!r} shares its weights among several running "
+            "averages, so they cannot suit all. Stack the weights as those are."
+        )
     return layer
 
 
 def _not_its_own(path: str) -> ValueError:
     return ValueError(
         f"The BatchNorm {path!r} ran with other running averages than the variables "
-        "have at that path. Pass the variables whole to one model, and stack those of "
-        "a scan or a vmap along their first axis."
+        "have at that path. Pass the variables whole to one model, with a scan's "
+        "stacked along their first axis. Adopt an ensemble's members one at a time."
     )
 
 
@@ -129,7 +134,9 @@ def _fit(call: Any, layer: Layer, path: str) -> _Inputs:
     if call[1].size % jnp.size(layer.mean):
         raise _not_its_own(path)
     moments, count, used = jax.tree.map(lambda x: x.reshape(-1, *shape), call)
-    own = jnp.isclose(used, jnp.asarray(layer.mean, used.dtype), 1e-2, equal_nan=True)
+    own = jnp.isclose(
+        used, jnp.asarray(layer.mean, used.dtype)[None], 1e-2, equal_nan=True
+    )
     moments, values = jax.tree.map(lambda x: x[0], _pooled(moments, count, (0,)))
     return _Inputs(moments, values, foreign=jnp.any(~own & (count > 0)))
 

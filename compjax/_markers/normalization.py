@@ -165,7 +165,10 @@ def show(
     """Marks the moments of a layer's input at inference, for `adopt` to read."""
     if jnp.iscomplexobj(x):
         raise TypeError(f"adopt needs real inputs, but {path!r} has complex ones.")
-    marker: Marker[Kind] = Marker(Moments(epsilon), path or "", layer=True)
+    shards = jax.sharding.get_abstract_mesh().manual_axes
+    marker: Marker[Kind] = Marker(
+        Moments(epsilon), path or "", axis_names=shards, layer=True
+    )
     reduce(marker, x, *_averaged(x, feature_axis, mask), prior=averages)
 
 

@@ -32,17 +32,17 @@ def too_few(counts: Counts) -> jax.Array:
 def resumes(counts: Counts, seen: Parts, prior: Parts, epsilon: float) -> jax.Array:
     """Whether a layer that has seen nothing is to start from its running averages.
 
-    They count as `ENOUGH` steps, if in most features they have been trained, and the
-    batch does not outweigh that many.
+    They would count as `ENOUGH` steps. So in most features the batch must be within
+    that many times their variance, and that many times their squared distance from the
+    initial 0 and 1. The second fails for those that only a few calls have moved.
     """
-    trained = (prior[0] != 0) | (prior[1] != 1)
-    squares = seen[1] + jnp.square(seen[0] - prior[0])
-    votes = trained & (squares < ENOUGH * (prior[1] + epsilon))
-    finite = jnp.isfinite(prior[0] + prior[1])
-    score = jnp.where(
-        finite & spread(counts.age == 0, squares), jnp.where(votes, 1.0, -1.0), -jnp.inf
-    )
-    return score.sum() > 0
+    shift, deviation = jnp.square(seen[0] - prior[0]), jnp.sqrt(prior[1])
+    travelled = jnp.square(prior[0]) + jnp.square(deviation - 1)
+    left = shift + jnp.square(deviation - jnp.sqrt(abs(seen[1])))
+    fits = seen[1] + shift < ENOUGH * (prior[1] + epsilon)
+    votes = jnp.where(fits & (left < ENOUGH * travelled), 1.0, -1.0)
+    unseen = spread(counts.age == 0, votes) & jnp.isfinite(travelled)
+    return jnp.where(unseen, votes, -jnp.inf).sum() > 0
 
 
 def adjoint_floor(counts: Counts) -> jax.Array:

@@ -57,10 +57,8 @@ def step(
     waiting, withhold = _silence(markers, reports, cotangents, settings, old)
     grads = zeroed(waiting | withhold, grads)
     failed = anywhere([report.failed for report in reports])
-    overflowed: Any = np.False_
-    if factor is not None or uses_float16(program.jaxpr):  # All or nothing, then.
-        infinite = [~jnp.isfinite(x) for x in jax.tree.leaves(grads)]
-        failed = overflowed = anywhere([failed, *infinite])
+    overflowed = _overflowed(program, factor is not None, output, grads, failed)
+    if overflowed is not np.False_:
         reports = [r._replace(accepted=r.accepted & ~overflowed) for r in reports]
 
     found = zip(markers, trackers, reports, cotangents, strict=True)
@@ -68,13 +66,13 @@ def step(
     tuner = _tune(shared.tuner, markers, rates, reports)
     last_rates = _last_rates(markers, rates, tuner)
     resumed = anywhere([r.resumed for r in reports if r.resumed is not None])
-    age = where(resumed, start.ENOUGH, 0)
+    age = where(resumed, np.float32(start.ENOUGH), np.float32(0))
     tuner = tuning.at_slowest(tuner, (waiting | resumed) & ~old.started, age)
     passed = ~(waiting | withhold | overflowed)
     new = old._replace(
         estimates=old.estimates.with_trackers(updated),
         packed=pack(select(overflowed, shared, Shared(tuner, last_rates, unit))),
-        counters=count(old.counters, failed, withhold, passed),
+        counters=count(old.counters, failed | overflowed, withhold, passed),
     )
     return output, grads, new
 
@@ -176,6 +174,17 @@ def _silence(
     if not poles:
         return waiting, np.False_
     return waiting, anywhere(poles) & ~waiting & (old.withheld < start.PATIENCE)
+
+
+def _overflowed(
+    program: Program, scaled: bool, output: Any, grads: Any, failed: Any
+) -> Any:
+    """Whether the step is void. Only a loss that may overflow pays for the check."""
+    results = [jax.tree.leaves(output)[0], *jax.tree.leaves(grads)]
+    if uses_float16(program.jaxpr):
+        return anywhere([failed, *(~jnp.isfinite(x) for x in results[1:])])
+    # A NaN alone may come at every step, for `optax.zero_nans` to remove.
+    return anywhere([jnp.isinf(x) for x in results]) if scaled else np.False_
 
 
 def _update(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from compjax._jaxpr import roles
+from compjax._jaxpr.division import StandIns
 from compjax._jaxpr.interpreter import Program
 from compjax._jaxpr.marker import Marker
 from compjax._jaxpr.primitive import Observation, Parts
@@ -16,6 +17,7 @@ from compjax._markers.kinds import Kind, divide, select, spread
 from compjax._tracking.average import Average
 from compjax._tracking.estimates import check_match
 from compjax._tracking.estimator import LossFn, check_output
+from compjax._tracking.start import stand_in
 from compjax._tracking.state import find_state
 from compjax._tracking.step import probes_for, relative_scale
 
@@ -28,14 +30,14 @@ def surrogate(loss_fn: LossFn, state: Any, *, splits: int | None = None) -> Loss
     `gradient_estimator`. Once the state has settled, its value and its gradient average
     to the full-data ones, row by row. Use it for per-example gradients, SAM and line
     searches. It changes no state, so go on taking compjax's step as well. Until that
-    step passes on a gradient, this one's is 0 too.
+    step first passes on a gradient, this one's is 0 too.
 
     Args:
         loss_fn: The state's loss. The result takes and returns what it does.
         state: A `CompositionalState`, or an optax state that holds one.
         splits: For a loss with a masked marker, how many of the batches that the result
             is called on make up one of the step's: 1 for SAM, and the batch size for
-            per-example gradients. A batch then counts by its share of the values.
+            per-example gradients. With ``axis_name``, the step's is all the shards'.
 
     Examples:
         >>> def loss(w, x):
@@ -69,12 +71,20 @@ def surrogate(loss_fn: LossFn, state: Any, *, splits: int | None = None) -> Loss
         trackers = lax.stop_gradient(jax.tree.map(jnp.asarray, trackers))
         params = select(state.started, params, lax.stop_gradient(params))
 
+        stand_ins = StandIns()
+
         def handler(marker: Marker[Kind], given: Any, seen: Any) -> Any:
-            return _hold(marker, given[0], given[1], seen, splits or 1)
+            tracker, probe = given
+            held, result = _hold(marker, tracker, probe, seen, splits or 1)
+            if marker.divisor and marker.kind.linear:
+                stand_ins.add(held[0], stand_in(tracker.value[0], tracker.counts, True))
+            return held, result
 
         def objective(probes: list[Parts]) -> tuple[jax.Array, Any]:
             given = list(zip(trackers, probes, strict=True))
-            output, results = program.run(handler, given, params, batch)
+            output, results = program.run(
+                handler, given, params, batch, evaluate=stand_ins
+            )
             total = jnp.asarray(jax.tree.leaves(output)[0])
             for term in jax.tree.leaves([terms for terms, _ in results]):
                 total += (scale.astype(term.dtype) * term.sum()).astype(total.dtype)
