@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from compjax._jaxpr.primitive import Parts
-from compjax._jaxpr.steering import anywhere
+from compjax._jaxpr.steering import anywhere, sums
 from compjax._markers.kinds import lerp, spread
 from compjax._tracking.counts import Counts
 
@@ -40,9 +40,10 @@ def resumes(counts: Counts, seen: Parts, prior: Parts, epsilon: float) -> jax.Ar
     travelled = jnp.square(prior[0]) + jnp.square(deviation - 1)
     left = shift + jnp.square(deviation - jnp.sqrt(abs(seen[1])))
     fits = seen[1] + shift < ENOUGH * (prior[1] + epsilon)
-    votes = jnp.where(fits & (left < ENOUGH * travelled), 1.0, -1.0)
-    unseen = spread(counts.age == 0, votes) & jnp.isfinite(travelled)
-    return jnp.where(unseen, votes, -jnp.inf).sum() > 0
+    votes = fits & (left < ENOUGH * travelled)
+    usable = spread(counts.age == 0, votes) & jnp.isfinite(travelled)
+    ayes, faults = sums(votes.ravel(), ~usable.ravel())
+    return (2 * ayes > votes.size) & (faults == 0)
 
 
 def adjoint_floor(counts: Counts) -> jax.Array:
