@@ -68,7 +68,6 @@ class ResNet(nn.Module):
         return logits.astype(jnp.float32)
 
 
-@functools.cache
 def checkpoint(architecture, folder=None):
     """timm's arrays, from Hugging Face or from a folder's model.safetensors."""
     name = "model.safetensors"

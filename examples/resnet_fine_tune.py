@@ -21,7 +21,7 @@ from tqdm import tqdm
 
 import compjax
 
-ROWS, SIDE = 600, 64
+ROWS, SIDE = 600, 32
 
 
 class ResNet18(nn.Module):

@@ -52,7 +52,7 @@ def test_a_folder_serves_as_the_hub_does(tmp_path):
     )
 
 
-def test_adopted_or_not_its_first_images_at_batch_one_get_its_own_answers():
+def test_its_first_images_at_batch_one_get_its_own_answers():
     model, images = example.ResNet18(1000), photographs(128)
     converted, forward, saved = (
         compjax.linen.convert(model),
@@ -69,16 +69,19 @@ def test_adopted_or_not_its_first_images_at_batch_one_get_its_own_answers():
     estimator = compjax.gradient_estimator(loss, has_aux=True)
     step = jax.jit(estimator.value_and_grad)
     first = estimator.init(saved["params"], (images[:1], saved["batch_stats"]))
-    for variables in (saved, compjax.linen.adopt(model.apply, saved, [images])):
+    # These photographs are not ImageNet, so its statistics move unless it is adopted.
+    adopted = compjax.linen.adopt(model.apply, saved, [images])
+    for variables, count in ((saved, 1), (adopted, 4)):
         params, stats, state = variables["params"], variables["batch_stats"], first
-        for k in range(4):
+        for k in range(count):
             (_, (logits, stats)), grads, state = step(
                 params, (images[k, None], stats), state
             )
             assert logits.argmax() == expected[k].argmax()
+            assert (
+                np.std(logits - expected[k]) < (0.1 if k else 1e-4) * expected[k].std()
+            )
             assert 0 < optax.tree.norm(grads) < np.inf
-            if not k:
-                assert_close(logits[0], expected[0], rtol=0, atol=1e-3)
 
 
 def test_the_example():
