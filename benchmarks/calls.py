@@ -6,6 +6,7 @@ Each takes a key of `steps.SIZES`, and returns what `timing.race` does.
 import contextlib
 import functools
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
@@ -91,6 +92,31 @@ def with_estimates(size):
     return race(lambda: plain(*args), lambda: ours(state, *args), least=21)
 
 
+def surrogate(size):
+    """Its jitted gradient, against the loss's."""
+    loss, args, estimator = _network(size)
+    state = jax.jit(estimator.value_and_grad)(*args, estimator.init(*args))[2]
+    plain = jax.jit(jax.grad(loss))
+    ours = jax.jit(lambda state, *args: jax.grad(compjax.surrogate(loss, state))(*args))
+    return race(lambda: plain(*args), lambda: ours(state, *args), least=21)
+
+
+def adopt(size):
+    """Against one pass of inference, over 64 batches. Both compile."""
+    depth, rows = {"small": (6, 2), "large": (20, 2048)}[size]
+    layers = [(nn.Dense(96), nn.BatchNorm(True), nn.relu) for _ in range(depth)]
+    model = nn.Sequential(sum(layers, ()))
+    batches = list(jax.random.normal(steps.KEY, (64, rows, 96)))
+    variables = jax.jit(model.init)(steps.KEY, batches[0])
+
+    def plain():
+        forward = jax.jit(lambda variables, x: model.apply(variables, x))
+        return [forward(variables, x) for x in batches]
+
+    ours = functools.partial(compjax.linen.adopt, model.apply, variables, batches)
+    return race(plain, ours, rounds=3)
+
+
 def without_jit(size):
     *pair, batch = steps.on_perceptron(steps.HEADS["sharpe"], size)
     return race(*(Stepper(*side, batch) for side in pair), least=21)
@@ -136,5 +162,6 @@ def sweep(size):
 CALLS = {
     **{f"`{name}`": functools.partial(passes, name) for name in NEEDED},
     **{f"`{f.__name__}`": f for f in (init, restore, summary, with_estimates, sweep)},
+    **{f"`{f.__name__}`": f for f in (surrogate, adopt)},
     "A step without `jit`": without_jit,
 }
