@@ -97,6 +97,37 @@ def test_cox_with_tied_times():
     assert_close(found, 1.098612)
 
 
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize(
+    ("times", "grid"),
+    [
+        (1_700_000_000 + 20 * TIMES, 1_700_000_000 + 20 * TIMES),
+        (1_700_000_000 + 20 * TIMES, 1.7e9 + 20 * TIMES - 0.5),
+        (np.float32(0.7 * TIMES), 0.7 * TIMES),
+    ],
+    ids=["Unix times", "and a float grid", "float32 times"],
+)
+def test_cox_depends_only_on_the_order_of_the_times(times, grid, x64):
+    risk = scipy.special.logsumexp(np.tile(S, (N, 1)), 1, b=TIMES[:, None] <= TIMES)
+    with jax.enable_x64(x64):
+        found = jax.jit(lambda t: losses.cox(S, t, LABELS, grid=grid, size=N))(times)
+    assert_close(float(found), (risk - S)[LABELS > 0].mean())
+
+
+def test_equal_returns_have_the_gradient_of_their_mean():
+    assert_close(jax.grad(losses.mean_semideviation)(jnp.ones(4)), jnp.full(4, -0.25))
+
+
+def test_a_negative_temperature_damps_an_outlier():
+    def loss(w, x):
+        return losses.tilted((x - w) ** 2, -2.0)
+
+    x = np.r_[S[1:], 1000].astype(np.float32)
+    assert_close(loss(0.0, x), -2 * scipy.special.logsumexp(-(x**2) / 2, b=1 / N))
+    assert_close(jax.grad(loss)(1.0, x), jax.grad(loss)(1.0, x[:-1]))
+    assert_settles(loss, 1.0, x, 1)
+
+
 def test_representation_against_closed_forms():
     off, correlation = 1 - np.eye(3), np.corrcoef(A.T, B.T)[:3, 3:]
     barlow = np.sum((1 - np.diag(correlation)) ** 2) + 0.1 * np.sum(
@@ -274,7 +305,18 @@ def test_batches_with_no_positive_or_no_negative_are_finite(name):
             r"probabilities \(12, 1\), targets \(12,\)",
         ),
         (lambda: losses.sharpe(S, where=LABELS[:5] > 0), "leading axes"),
-        (lambda: losses.tilted(S, 0), "temperature must be above 0"),
+        (lambda: losses.tilted(S, 0), "temperature must be above or below 0"),
+        (lambda: losses.cox(S, TIMES, LABELS, grid=64, size=N), "n quantiles"),
+        (
+            lambda: losses.cox(
+                S, np.where(IDS == 1, np.nan, TIMES), LABELS, grid=TIMES, size=N
+            ),
+            "time is NaN",
+        ),
+        (
+            lambda: losses.cox(S, 1.7e9 + TIMES, LABELS, grid=1.7e9 + TIMES, size=N),
+            "as integers",
+        ),
         (lambda: losses.demographic_parity(S, GROUPS), "below num_groups=2"),
         (
             lambda: losses.cox(S, TIMES, LABELS, grid=np.array([2, 3]), size=N),

@@ -2,10 +2,11 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from compjax._markers.functions import logmeanexp, mean, moments
-from compjax.losses._inputs import positive, prepare
+from compjax.losses._inputs import prepare
 
 
 def mean_variance(
@@ -33,7 +34,11 @@ def mean_semideviation(
     where, returns = prepare(where, returns=returns)
     average = mean(returns, where=where)
     downside = mean(jnp.minimum(returns - average, 0) ** 2, where=where)
-    return risk_aversion * jnp.sqrt(downside) - average
+    level = downside == 0  # Equal returns: the root has no derivative, but a minimum.
+    return (
+        risk_aversion * jnp.where(level, 0, jnp.sqrt(jnp.where(level, 1, downside)))
+        - average
+    )
 
 
 def tilted(
@@ -41,8 +46,14 @@ def tilted(
 ) -> jax.Array:
     """``temperature * log(mean(exp(losses / temperature)))``, the dual of KL-DRO.
 
-    It runs from the mean loss, at a high temperature, to the worst.
+    It runs from the mean loss, at a high temperature, to the worst. A negative
+    temperature goes towards the best instead, and so damps outliers.
     """
-    positive(temperature=temperature)
+    if not isinstance(temperature, jax.core.Tracer) and not np.all(
+        np.abs(temperature) > 0
+    ):
+        raise ValueError(
+            f"temperature must be above or below 0, but got {temperature}."
+        )
     where, losses = prepare(where, losses=losses)
     return temperature * logmeanexp(losses / temperature, where=where)

@@ -1,7 +1,10 @@
 """Survival analysis."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from compjax._markers.functions import logmeanexp, mean
@@ -31,10 +34,13 @@ def cox(
         where: A mask over examples.
     """
     positive(size=size)
-    where, scores, times, events = prepare(
+    where, scores, rounded, events = prepare(
         where, 1, scores=scores, times=times, events=events
     )
-    grid = jnp.sort(jnp.ravel(grid))
+    message = "A time is NaN. Leave its row out with `where=`."
+    scores = require(~jnp.isnan(rounded), scores, message)
+    times = jnp.asarray(times)  # In its own type: float32 would merge Unix times.
+    grid = _in_the_type_of(times, grid)
     at_risk = both(where, times[:, None] >= grid[None])
     message = "An event comes before the first point of the grid. Start the grid at 0."
     scores = require(at_risk[:, 0] | (events == 0), scores, message)
@@ -46,3 +52,24 @@ def cox(
     risk += jnp.log(size * jax.lax.stop_gradient(share))
     own_point = jnp.arange(len(grid))[None] == at_risk.sum(1, keepdims=True) - 1
     return mean(jnp.where(own_point, risk[None], 0).sum(1) - scores, where=events > 0)
+
+
+def _in_the_type_of(times: jax.Array, grid: Any) -> jax.Array:
+    """The sorted grid, rounded as the times were, so that equal ones still are."""
+    if not np.ndim(grid):
+        raise ValueError(
+            f"grid must be an array of points in time, but is the number {grid}. For "
+            "n quantiles, pass np.quantile(all_times, np.arange(n) / n)."
+        )
+    traced = isinstance(grid, jax.core.Tracer)
+    xp = jnp if traced else np  # NumPy keeps float64 until it has been rounded.
+    grid = xp.sort(xp.ravel(grid))
+    if jnp.issubdtype(times.dtype, jnp.integer):
+        return jnp.asarray(xp.ceil(grid).astype(int))
+    own = grid.astype(times.dtype)
+    if not traced and np.any(np.diff(grid)[np.diff(own) == 0] >= 1):
+        raise ValueError(
+            f"The times are {times.dtype}, in which whole units of the grid round to "
+            "one point. Pass them as integers, or subtract the first from both."
+        )
+    return jnp.asarray(own)
