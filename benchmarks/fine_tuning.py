@@ -121,15 +121,15 @@ def usable(job):
 
 
 def range_table(setting):
-    print("| Data | Method | Lowest | Highest | Ratio | Accuracy by learning rate |")
-    for name, method in itertools.product(DATA, ("FullNorm", "Frozen")):
-        curve = usable((setting, name, 256, method, 2))
+    print("| Data | Rows | Method | Lowest | Highest | Ratio | By learning rate |")
+    for rows, name, method in itertools.product(EPOCHS, DATA, ("FullNorm", "Frozen")):
+        curve = usable((setting, name, rows, method, 2))
         rates = np.geomspace(min(curve), max(curve), 1000)
         between = np.interp(np.log(rates), np.log(list(curve)), list(curve.values()))
         low, high = rates[between >= max(curve.values()) - 2][[0, -1]]
         points = ", ".join(f"{rate:.0e}: {x:.1f}" for rate, x in curve.items())
         ends = f"{low:.1e} | {high:.1e} | {high / low:.1f}"
-        print(f"| {name} | {method} | {ends} | {points} |", flush=True)
+        print(f"| {name} | {rows} | {method} | {ends} | {points} |", flush=True)
 
 
 def precision_table(setting):

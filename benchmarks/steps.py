@@ -221,6 +221,10 @@ HEADS = dict(
         ),
         _ready("barlow_twins", _views),
         _ready("vicreg", _views),
+        _ready("coral", _views),
+        _ready("pearson", lambda z, i: (z[:, 0], z[:, 1])),
+        _ready("cvar", lambda z, i: (z[:, 0], 0.5)),
+        _ready("auc_margin", _scored),
         _ready("mine", lambda z, i: (z[:, 0], z[:, 1])),
         _ready("load_balance", lambda z, i: (jax.nn.softmax(z),)),
         *(
@@ -229,6 +233,7 @@ HEADS = dict(
         ),
         _ready("two_tower_contrastive", _views, True),
         _ready("global_contrastive", _views, True),
+        _ready("attention_pool", _views, True),
         _ready("softmax_pool", lambda z, i: (z,), True),
         _ready(
             "listwise_cross_entropy",

@@ -139,3 +139,34 @@ def test_softmax_pooling():
     assert_same_gradient(
         ours, lambda x: theirs(torch.exp(x / 0.5).mean(1), Y, INDEX), A
     )
+
+
+def test_auc_margin():
+    """With its auxiliary variables at their optimum, and less its factor p (1 - p)."""
+    theirs, p = load("auc").AUCMLoss(margin=2.0), POSITIVE.mean()
+    high, low = S[POSITIVE].mean(), S[~POSITIVE].mean()
+    for variable, value in (
+        (theirs.a, high),
+        (theirs.b, low),
+        (theirs.alpha, 2 - high + low),
+    ):
+        variable.data.fill_(float(value))
+    assert_same_gradient(
+        lambda s: losses.auc_margin(s, LABELS, margin=2.0),
+        lambda s: theirs(s, Y),
+        S,
+        scale=1 / (p * (1 - p)),
+    )
+
+
+def test_attention_pooling():
+    theirs = load("mil").MIDAM_attention_pooling_loss(N, gamma=1.0)
+
+    def ours(x):
+        squares = jax.nn.sigmoid(losses.attention_pool(*x, **TABLE)) ** 2
+        return jnp.mean(squares, where=POSITIVE) + jnp.mean(squares, where=~POSITIVE)
+
+    def means(scores, logits):
+        return (logits.exp() * scores).mean(1), logits.exp().mean(1)
+
+    assert_same_gradient(ours, lambda x: theirs(means(*x), Y, INDEX), np.stack([A, B]))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
+import scipy.stats
 
 from compjax import losses
 from tests.helpers import (
@@ -192,6 +193,37 @@ def test_table_losses_against_direct_computation():
         assert_close(loss(A, B, 0.5, **TABLE), crowd.mean() - np.diag(scores, N).mean())
 
 
+def test_cvar_at_its_best_threshold_is_the_mean_of_the_worst():
+    values = [losses.cvar(S, threshold, 0.25) for threshold in S]
+    assert_close(min(values), np.sort(S)[-3:].mean())
+
+
+def test_coral_and_pearson_against_numpy_and_scipy():
+    gap = np.cov(A.T, bias=True) - np.cov(B.T, bias=True)
+    assert_close(losses.coral(A, B), np.linalg.norm(gap) ** 2 / (4 * 3**2))
+    assert_close(losses.pearson(S, T), 1 - scipy.stats.pearsonr(S, T).statistic)
+
+
+def test_auc_margin_is_the_mean_squared_loss_over_pairs():
+    pairs = (2 - S[LABELS > 0, None] + S[LABELS == 0]) ** 2
+    assert_close(losses.auc_margin(S, LABELS, margin=2), pairs.mean())
+
+
+def test_attention_pooling_of_single_instances_and_large_logits():
+    def loss(w, batch):
+        scores, logits = (x.reshape(N, -1) for x in batch)
+        return jnp.mean(
+            losses.attention_pool(w * scores, 100 + w * logits, **TABLE) ** 2
+        )
+
+    def expected(w):
+        return jnp.mean((jax.nn.softmax(w * B) * w * A).sum(1) ** 2)
+
+    assert_close(loss(0.7, (A, B)), expected(0.7), rtol=1e-4)
+    found = settle(loss, 0.7, (A.T, B.T), passes=300)[:2]
+    assert_close(found, jax.value_and_grad(expected)(0.7), rtol=0.02)
+
+
 def test_a_perfect_ranking_has_no_loss():
     assert_close(losses.average_precision(2.0 * LABELS, LABELS, **TABLE), 0)
     gains = np.array([3, 1]) / (3 + 1 / np.log2(3))
@@ -226,6 +258,10 @@ def cases(w, batch):
         "vicreg": partial(losses.vicreg, a, b, 1, 1, 10),
         "mine": partial(losses.mine, s, t),
         "load_balance": partial(losses.load_balance, jax.nn.softmax(b)),
+        "cvar": partial(losses.cvar, s, w[1], 0.25),
+        "coral": partial(losses.coral, a, b),
+        "pearson": partial(losses.pearson, s, t),
+        "auc_margin": partial(losses.auc_margin, p, labels),
         # With tables:
         "average_precision": partial(losses.average_precision, p, labels, **table),
         "partial_auc": partial(losses.partial_auc, p, labels, **table),
@@ -236,6 +272,9 @@ def cases(w, batch):
         ),
         "listwise_cross_entropy": partial(losses.listwise_cross_entropy, s, b, **lists),
         "ndcg": partial(losses.ndcg, s, b, times / 6, num_queries=5, **lists),
+        "attention_pool": lambda where: jnp.sum(
+            losses.attention_pool(a, b, where=where, **table) ** 2
+        ),
         "softmax_pool": lambda where: jnp.sum(
             losses.softmax_pool(a, where=where, **table) ** 2
         ),
@@ -272,12 +311,12 @@ def test_padding_changes_neither_value_nor_gradient(name):
     assert_close(jax.jit(jax.value_and_grad(with_nan))(W), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", NAMES[:14])
+@pytest.mark.parametrize("name", NAMES[:18])
 def test_single_rows_settle_on_the_full_data_gradient(name):
     assert_settles(as_loss(name), W, DATA, 1, passes=10_000)
 
 
-@pytest.mark.parametrize("name", NAMES[14:19])
+@pytest.mark.parametrize("name", NAMES[18:23])
 def test_pairs_of_rows_settle_on_the_full_data_loss_and_gradient(name):
     pairs = np.array(list(itertools.combinations(IDS, 2)))
     batches = jax.tree.map(lambda x: x[pairs], DATA)
@@ -287,7 +326,7 @@ def test_pairs_of_rows_settle_on_the_full_data_loss_and_gradient(name):
     assert_close(found[1], grads, atol=0.02 * float(jnp.linalg.norm(grads)))
 
 
-@pytest.mark.parametrize("name", NAMES[14:17])
+@pytest.mark.parametrize("name", NAMES[17:21])
 def test_batches_with_no_positive_or_no_negative_are_finite(name):
     order = np.argsort(LABELS, kind="stable")
     batches = repeat(split(jax.tree.map(lambda x: x[order], DATA), 3), 2)
@@ -322,6 +361,8 @@ def test_batches_with_no_positive_or_no_negative_are_finite(name):
             lambda: losses.cox(S, TIMES, LABELS, grid=np.array([2, 3]), size=N),
             "before the first",
         ),
+        (lambda: losses.cvar(S, 0.0, 10), "at most 1"),
+        (lambda: losses.cvar(S, S), "must be a scalar"),
         (lambda: losses.load_balance(A, 4), "top_k"),
         (
             lambda: losses.average_precision(S, LABELS, index=IDS[:3], size=N),

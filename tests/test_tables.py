@@ -199,6 +199,25 @@ def test_the_rate_follows_drift_unless_observations_are_too_noisy(
     assert low < state.tables[0].current_rate <= high
 
 
+@pytest.mark.parametrize("size", [SIZE + 2, 5000])
+def test_restore_grows_a_table_and_does_not_shrink_one(size):
+    def larger(w, batch):
+        return jnp.mean(
+            compjax.mean(w * batch[0], 1, index=batch[1], size=size, name="rows") ** 2
+        )
+
+    old, batch = (
+        visit(([1, 3], [2, 0])),
+        (jnp.full((2, 1), 5.0), jnp.array([2, size - 1])),
+    )
+    estimator = compjax.gradient_estimator(larger)
+    state = compjax.restore(old, estimator.init(1.0, batch))
+    state = estimator.value_and_grad(1.0, batch, state)[2]
+    assert values(state)[0].tolist() == [3, 0, 3, *[0] * (size - 4), 5]
+    with pytest.raises(ValueError, match="saved with shape"):
+        compjax.restore(state, old)
+
+
 def test_with_estimates_reads_rows():
     frozen = compjax.with_estimates(rows, visit(([1, 3], [2, 0])))
     found = frozen(1.0, (jnp.ones((4, 9)), jnp.array([0, 2, 1, -1])))
@@ -211,6 +230,7 @@ def test_with_estimates_reads_rows():
         ({"index": np.arange(2)}, "both index="),
         ({"size": 4}, "both index="),
         ({"index": np.arange(2), "size": 0}, "from 1 to"),
+        ({"index": np.arange(2), "size": 2**31}, "from 1 to"),
         ({"index": np.arange(3), "size": 4}, "one integer for each row"),
         ({"index": np.zeros(2), "size": 4}, "one integer for each row"),
     ],

@@ -95,7 +95,7 @@ def _complete(layer: Layer, path: str) -> Layer:
             "its output. Give it a scale of ones and a bias of zeros where it has "
             "none: that is the same function."
         )
-    if len(set(map(jnp.shape, layer))) > 1:
+    if len({x.shape for x in jax.tree.leaves(layer)}) > 1:
         raise ValueError(
             f"The BatchNorm {path!r} shares its weights among several running "
             "averages, so they cannot suit all. Stack the weights as those are."

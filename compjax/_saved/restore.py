@@ -1,5 +1,6 @@
 """Carries a saved state over into a fresh one."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,8 +22,8 @@ def restore[T](saved: Any, like: T) -> T:
 
     Use it for a checkpoint from an earlier release, after an edit to the loss, and to
     freeze or unfreeze layers in mid-run. A marker that is new starts afresh, and one
-    that is gone is dropped. Arrays outside the `CompositionalState`, such as Adam's
-    moments, are carried over by their paths in the same way.
+    that is gone is dropped. A table may have grown. Arrays outside the
+    `CompositionalState`, such as Adam's moments, are carried over by their paths.
 
     Args:
         saved: A state, or the plain tree that Orbax or
@@ -155,6 +156,11 @@ def _estimate(saved: Mapping[str, Packed], like: Estimate, lanes: int) -> Estima
             "name."
         )
     tracker, label = unpack(packed, jax.tree.structure(fresh)), f"The {marker}"
+    if marker.size is not None:
+        rows = tracker.value, tracker.memory
+        grown = functools.partial(_grown, marker.size, lanes + len(marker.loops))
+        value, memory = jax.tree.map(grown, rows)
+        tracker = tracker._replace(value=value, memory=memory)
     for pair in zip(tracker.value, fresh.value, strict=True):
         _check_shape(*pair, label)
     if marker.size is None:
@@ -162,6 +168,12 @@ def _estimate(saved: Mapping[str, Packed], like: Estimate, lanes: int) -> Estima
         tracker = tracker._replace(counts=counts)
     packed = pack(optax.tree.cast_like(tracker, fresh), lanes)
     return Estimate(marker, _carry(packed, like.packed, label))
+
+
+def _grown(size: int, axis: int, saved: Any) -> Any:
+    """A table's array with unvisited rows at its end, if it has fewer than ``size``."""
+    widths = [(0, max(size - n, 0) * (i == axis)) for i, n in enumerate(saved.shape)]
+    return np.pad(saved, widths) if np.any(widths) else saved
 
 
 def _counts(saved: Any, like: Any) -> jax.Array:

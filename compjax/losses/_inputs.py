@@ -61,6 +61,13 @@ def positive(**settings: Any) -> None:
             raise ValueError(f"{name} must be above 0, but got {value}.")
 
 
+def share(**settings: Any) -> None:
+    """Raises unless each setting is in (0, 1], or traced."""
+    for name, value in settings.items():
+        if not isinstance(value, jax.core.Tracer) and not 0 < value <= 1:
+            raise ValueError(f"{name} must be above 0 and at most 1, but got {value}.")
+
+
 def others(index: ArrayLike, rows: int, where: jax.Array | None) -> jax.Array:
     """Which pairs of a batch's rows are two different, selected examples."""
     ids = jnp.asarray(index)

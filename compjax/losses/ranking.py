@@ -1,4 +1,4 @@
-"""Ranking objectives, in which each example has its own mean over all the others.
+"""Ranking objectives. In most, each example has its own mean over all the others.
 
 "Ranked above" is relaxed to the squared hinge ``max(margin - lead, 0) ** 2``.
 """
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from compjax._markers.functions import logmeanexp, mean
+from compjax._markers.functions import logmeanexp, mean, moments
 from compjax._markers.rates import Rate
 from compjax.losses._inputs import both, others, positive, prepare
 
@@ -53,6 +53,26 @@ def average_precision(
         above, 2, where=pairs, index=index, size=size, rate=rate
     )
     return mean(1 - ranks[:, 0] / ranks[:, 1], where=relevant)
+
+
+def auc_margin(
+    scores: ArrayLike,
+    labels: ArrayLike,
+    *,
+    margin: float = 1.0,
+    where: ArrayLike | None = None,
+) -> jax.Array:
+    """Both classes' variances, plus the squared hinge of the lead of their means.
+
+    It is the AUC margin loss (Yuan et al., 2021), with its three auxiliary variables
+    at their optimum. It needs no table. The arguments are those of `average_precision`.
+    """
+    positive(margin=margin)
+    where, scores, labels = prepare(where, 1, scores=scores, labels=labels)
+    (high, above), (low, below) = (
+        moments(scores, where=both(where, x)) for x in (labels > 0, labels <= 0)
+    )
+    return above + below + jax.nn.relu(margin - (high - low)) ** 2
 
 
 def _against_hard_negatives(

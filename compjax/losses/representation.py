@@ -1,4 +1,4 @@
-"""Self-supervised objectives on the statistics of embeddings."""
+"""Objectives on the statistics of embeddings and predictions."""
 
 import jax
 import jax.numpy as jnp
@@ -75,3 +75,30 @@ def mine(
     """
     where, joint, marginal = prepare(where, joint=joint, marginal=marginal)
     return logmeanexp(marginal, where=where) - mean(joint, where=where)
+
+
+def coral(
+    source: ArrayLike, target: ArrayLike, *, where: ArrayLike | None = None
+) -> jax.Array:
+    """The mean squared difference of two domains' covariances, over 4.
+
+    Each has the shape ``(examples, features)``. After Sun and Saenko (2016).
+    """
+    where, *domains = prepare(where, 2, source=source, target=target)
+    a, b = (covariance_of(z, where=_rows(where)).matrix for z in domains)
+    return jnp.mean((a - b) ** 2) / 4
+
+
+def pearson(
+    predictions: ArrayLike,
+    targets: ArrayLike,
+    *,
+    epsilon: float = 1e-12,
+    where: ArrayLike | None = None,
+) -> jax.Array:
+    """One minus the correlation of two arrays with one number for each example.
+
+    ``epsilon`` is added to each variance, for predictions that start out constant.
+    """
+    where, a, b = prepare(where, 1, predictions=predictions, targets=targets)
+    return 1 - covariance_of(a, b, where=where, epsilon=epsilon).correlation(epsilon)

@@ -6,7 +6,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from compjax._markers.functions import logmeanexp, mean, moments
-from compjax.losses._inputs import prepare
+from compjax.losses._inputs import prepare, share
 
 
 def mean_variance(
@@ -57,3 +57,24 @@ def tilted(
         )
     where, losses = prepare(where, losses=losses)
     return temperature * logmeanexp(losses / temperature, where=where)
+
+
+def cvar(
+    losses: ArrayLike,
+    threshold: ArrayLike,
+    fraction: float = 0.1,
+    *,
+    where: ArrayLike | None = None,
+) -> jax.Array:
+    """``threshold + mean(relu(losses - threshold)) / fraction``.
+
+    Train the scalar ``threshold`` as a parameter. The minimum over it is the mean of
+    the worst ``fraction`` of the losses (Rockafellar and Uryasev, 2000).
+    """
+    share(fraction=fraction)
+    if jnp.ndim(threshold):
+        raise ValueError(
+            f"threshold must be a scalar, not of shape {jnp.shape(threshold)}."
+        )
+    where, losses = prepare(where, losses=losses)
+    return mean(threshold + jax.nn.relu(losses - threshold) / fraction, where=where)
