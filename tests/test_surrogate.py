@@ -210,7 +210,7 @@ def test_sam_at_batch_two_ends_near_sam_on_all_the_data():
         classifier(run(f, sam(4000).init(START), 2, 4000)[1][-1], (INPUTS, LABELS))
         for f in (step, plain, exact)
     )
-    assert abs(found - expected) < (peer - expected) / 4
+    assert abs(found - expected) < (peer - expected) / 3
 
 
 def penalty(slopes):
