@@ -105,8 +105,9 @@ def test_cox_with_tied_times():
         (1_700_000_000 + 20 * TIMES, 1_700_000_000 + 20 * TIMES),
         (1_700_000_000 + 20 * TIMES, 1.7e9 + 20 * TIMES - 0.5),
         (np.float32(0.7 * TIMES), 0.7 * TIMES),
+        (TIMES, np.r_[-np.inf, TIMES, np.inf]),
     ],
-    ids=["Unix times", "and a float grid", "float32 times"],
+    ids=["Unix times", "and a float grid", "float32 times", "an endless grid"],
 )
 def test_cox_depends_only_on_the_order_of_the_times(times, grid, x64):
     risk = scipy.special.logsumexp(np.tile(S, (N, 1)), 1, b=TIMES[:, None] <= TIMES)

@@ -65,7 +65,10 @@ def _in_the_type_of(times: jax.Array, grid: Any) -> jax.Array:
     xp = jnp if traced else np  # NumPy keeps float64 until it has been rounded.
     grid = xp.sort(xp.ravel(grid))
     if jnp.issubdtype(times.dtype, jnp.integer):
-        return jnp.asarray(xp.ceil(grid).astype(int))
+        if jnp.issubdtype(grid.dtype, jnp.floating):  # It may start or end at infinity.
+            largest = np.nextafter(float(jnp.iinfo(jnp.result_type(int)).max), 0)
+            grid = xp.clip(xp.ceil(grid.astype(float)), -largest, largest)
+        return jnp.asarray(grid.astype(int))
     own = grid.astype(times.dtype)
     if not traced and np.any(np.diff(grid)[np.diff(own) == 0] >= 1):
         raise ValueError(
