@@ -42,16 +42,13 @@ def stream(seed):
 
 @functools.cache
 def predictor(model, method):
-    """``init(variables, images)`` and ``predict(variables, state, images)``."""
+    """``init(params, batch)`` and ``predict(params, batch, state)``."""
     model = compjax.linen.convert(model) if method == "FullNorm" else model
 
-    def entropy(
-        params, batch
-    ):  # Only its statistics are wanted, so it has no gradient.
-        variables, train = (
-            {"params": params, "batch_stats": batch[1]},
-            method != "Frozen",
-        )
+    def entropy(params, batch):
+        """Only its statistics are wanted, so it has no gradient."""
+        variables = {"params": params, "batch_stats": batch[1]}
+        train = method != "Frozen"
         logits, new = model.apply(variables, batch[0], train, mutable="batch_stats")
         value = optax.softmax_cross_entropy(logits, jax.nn.softmax(logits)).mean()
         return jax.lax.stop_gradient(value), (logits, new["batch_stats"])

@@ -96,10 +96,10 @@ def scores(*job, dtype="float32", rate=None):
     return [run(*job, dtype, rate or best_rate(*job), seed)[1] for seed in SEEDS]
 
 
-def accuracy_table(setting, methods=METHODS):
-    print(f"| Data | Rows | Batch | {' | '.join(methods)} | BatchNorm, batch 32 |")
+def accuracy_table(setting):
+    print(f"| Data | Rows | Batch | {' | '.join(METHODS)} | BatchNorm, batch 32 |")
     for rows, name, size in itertools.product(EPOCHS, DATA, (2, 1)):
-        jobs = [(method, size) for method in methods] + [("BatchNorm", 32)]
+        jobs = [(method, size) for method in METHODS] + [("BatchNorm", 32)]
         jobs = [(setting, name, rows, *job) for job in jobs]
         cells = [f"{cell(scores(*job))} ({best_rate(*job):.0e})" for job in jobs]
         print(f"| {name} | {rows} | {size} | {' | '.join(cells)} |", flush=True)

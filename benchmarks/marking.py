@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import compjax
-from benchmarks import large, normalization, steps
+from benchmarks import large, normalization, steps, training
 from benchmarks.timing import Stepper, duration, race
 
 
@@ -69,7 +69,7 @@ def accuracy_row(size, learning_rate):
         found = []
         for seed in range(normalization.SEEDS):
             rows = normalization.order(labels, f"size {size}", 1, seed)
-            rates = learning_rate * normalization.schedule(len(rows))
+            rates = learning_rate * training.schedule(len(rows))
             found.append(accuracy(train(images, labels, rows, seed, rates), *test))
         yield f"{np.mean(found):.1f} ± {np.std(found):.1f}"
 

@@ -22,7 +22,7 @@ from tqdm import tqdm
 import compjax
 from benchmarks import datasets, networks
 from benchmarks.datasets import shuffled
-from benchmarks.training import climb
+from benchmarks.training import climb, schedule
 
 NETWORKS = {"resnet": networks.ResNet, "mlp": networks.MLP, "cnn": networks.CNN}
 WIDTHS = {"resnet": 8, "mlp": 64, "cnn": 8}
@@ -43,12 +43,6 @@ def load(folder=None):
     return [
         (jnp.asarray(x[..., None] - 0.286) / 0.353, jnp.asarray(y)) for x, y in splits
     ]
-
-
-def schedule(steps):
-    """Each step's share of the learning rate."""
-    shape = optax.warmup_cosine_decay_schedule(0, 1, steps // 20, steps)
-    return shape(jnp.arange(steps))
 
 
 def order(labels, batches, epochs, seed):

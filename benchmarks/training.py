@@ -16,6 +16,12 @@ import compjax
 SEEDS = range(3)
 
 
+def schedule(steps):
+    """Each step's share of the learning rate."""
+    shape = optax.warmup_cosine_decay_schedule(0, 1, steps // 20, steps)
+    return shape(jnp.arange(steps))
+
+
 def trainer(loss, tracked, scaled=False):
     """``train(variables, data, rows, learning_rate)``, with Adam and a cosine schedule.
 
@@ -56,8 +62,7 @@ def trainer(loss, tracked, scaled=False):
         example = [x[rows[0]] for x in data], stats, scaler.scale if scaled else None
         state = init(params, example) if tracked else None
         carry = params, stats, adam.init(params), state, scaler
-        shares = optax.warmup_cosine_decay_schedule(0, 1, len(rows) // 20, len(rows))
-        rates = learning_rate * np.asarray(shares(jnp.arange(len(rows))))
+        rates = learning_rate * np.asarray(schedule(len(rows)))
         for batch, rate in zip(rows, rates, strict=True):
             carry = step(carry, [x[batch] for x in data], rate)
         return {"params": carry[0], "batch_stats": carry[1]}

@@ -181,6 +181,14 @@ def inner_jaxprs(value: Any) -> list[Any]:
     return []
 
 
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """A jaxpr's equations, with those of every jaxpr inside."""
+    for eqn in getattr(jaxpr, "jaxpr", jaxpr).eqns:
+        yield eqn
+        for inner in inner_jaxprs(eqn.params):
+            yield from equations(inner)
+
+
 def _mapped_cond_positions(jaxpr: Any) -> set[int]:
     """The equations that were a branch of a `cond` until `vmap` flattened it.
 

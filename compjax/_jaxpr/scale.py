@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from compjax._jaxpr.body import Body, Site, bind, inner_jaxprs, parse, walk
+from compjax._jaxpr.body import Body, Site, bind, equations, parse, walk
 from compjax._jaxpr.interpreter import Program
 from compjax._jaxpr.roles import LINEAR, settings
 
@@ -40,11 +40,8 @@ def _is_traced_scalar(x: Any) -> bool:
 
 def uses_float16(jaxpr: Any) -> bool:
     """Whether any value in a trace has that type, which overflows in ordinary use."""
-    return any(
-        any(getattr(v.aval, "dtype", None) == jnp.float16 for v in eqn.outvars)
-        or any(map(uses_float16, inner_jaxprs(eqn.params)))
-        for eqn in getattr(jaxpr, "jaxpr", jaxpr).eqns
-    )
+    values = (v.aval for eqn in equations(jaxpr) for v in eqn.outvars)
+    return any(getattr(x, "dtype", None) == jnp.float16 for x in values)
 
 
 def loss_scale(program: Program, params: Any, batch: Any) -> jax.Array | None:

@@ -19,7 +19,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
 from compjax._jaxpr import axes as named
-from compjax._jaxpr.body import inner_jaxprs
+from compjax._jaxpr.body import equations
 
 WIDE = 4096
 """An array with more entries than this is never copied to lie beside others."""
@@ -176,12 +176,6 @@ def slow_in_a_loop(jaxpr: Any) -> bool:
 
     On a CPU, a convolution's gradient is some 30 times slower inside one.
     """
-    return jax.default_backend() == "cpu" and _convolves(jaxpr)
-
-
-def _convolves(jaxpr: Any) -> bool:
-    return any(
-        eqn.primitive is lax.conv_general_dilated_p
-        or any(map(_convolves, inner_jaxprs(eqn.params)))
-        for eqn in getattr(jaxpr, "jaxpr", jaxpr).eqns
+    return jax.default_backend() == "cpu" and any(
+        eqn.primitive is lax.conv_general_dilated_p for eqn in equations(jaxpr)
     )

@@ -1,6 +1,5 @@
 """Writes a pretrained model's BatchNorms in the statistics of new data."""
 
-import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from compjax._jaxpr.marker import Marker
 from compjax._jaxpr.primitive import Observation, Parts
 from compjax._markers.kinds import Moments, divide, select, spread
 from compjax._markers.normalization import Layer, adopting
-from compjax._markers.pooling import pool
+from compjax._markers.pooling import pool_over, pool_stacked
 
 _MOMENTS = Moments(0.0)
 
@@ -111,13 +110,6 @@ def _not_its_own(path: str) -> ValueError:
     )
 
 
-def _pooled(moments: Parts, count: jax.Array, axes: tuple[int, ...]) -> Any:
-    add, largest = (
-        functools.partial(f, axis=axes, keepdims=True) for f in (jnp.sum, jnp.max)
-    )
-    return pool(_MOMENTS, (moments, count), add, largest)
-
-
 def _observe(marker: Marker, _: Any, seen: Observation[jax.Array]) -> tuple[Parts, Any]:
     """A `Handler` that pools a call's moments over the lanes that share its layer."""
     if seen.prior is None:
@@ -125,7 +117,8 @@ def _observe(marker: Marker, _: Any, seen: Observation[jax.Array]) -> tuple[Part
     mean = seen.statistic[0]
     count = jnp.broadcast_to(spread(seen.weight, mean), mean.shape)
     shared = tuple(i for i in range(marker.lanes) if seen.prior[0].shape[i] == 1)
-    return seen.statistic, (*_pooled(seen.statistic, count, shared), seen.prior[0])
+    pooled = pool_over(_MOMENTS, (seen.statistic, count), shared)
+    return seen.statistic, (*pooled, seen.prior[0])
 
 
 def _fit(call: Any, layer: Layer, path: str) -> _Inputs:
@@ -137,7 +130,7 @@ def _fit(call: Any, layer: Layer, path: str) -> _Inputs:
     own = jnp.isclose(
         used, jnp.asarray(layer.mean, used.dtype)[None], 1e-2, equal_nan=True
     )
-    moments, values = jax.tree.map(lambda x: x[0], _pooled(moments, count, (0,)))
+    moments, values = pool_stacked(_MOMENTS, (moments, count))
     return _Inputs(moments, values, foreign=jnp.any(~own & (count > 0)))
 
 

@@ -1,6 +1,7 @@
 """Combines the statistics of a batch's parts: its shards, or the lanes of a `vmap`."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -34,13 +35,18 @@ def pool(
     return tuple(jnp.where(spread(total, x) > 0, x, 0) for x in pooled), total
 
 
+def pool_over(kind: Kind, seen: Counted, axes: tuple[int, ...]) -> Counted:
+    """Combines the statistics along some of their axes, which stay at size 1."""
+    add, largest = (
+        functools.partial(f, axis=axes, keepdims=True) for f in (jnp.sum, jnp.max)
+    )
+    number = math.prod(seen[0][0].shape[i] for i in axes)
+    return pool(kind, seen, add, largest, number)
+
+
 def pool_stacked(kind: Kind, seen: Counted) -> Counted:
     """Combines the statistics along a leading axis."""
-    add, largest = (
-        functools.partial(f, axis=0, keepdims=True) for f in (jnp.sum, jnp.max)
-    )
-    pooled = pool(kind, seen, add, largest, len(seen[0][0]))
-    return jax.tree.map(lambda x: x.squeeze(0), pooled)
+    return jax.tree.map(lambda x: x.squeeze(0), pool_over(kind, seen, (0,)))
 
 
 def pool_named(kind: Kind, seen: Counted, names: named.Names, groups: Any) -> Counted:
